@@ -1,0 +1,116 @@
+"""Saves a run at the moments from which Lightning resumes exactly, and keeps `metrics.csv` in step with it."""
+
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, Timer
+
+from selftaught import checkpoints, loop
+from selftaught.errors import UserError
+from selftaught.metrics_file import MetricsFile, Row
+from selftaught.protocols import Budgeted
+
+
+def _finished(trainer: Trainer) -> bool:
+    data = trainer.datamodule  # type: ignore[attr-defined]
+    return isinstance(data, Budgeted) and data.finished
+
+
+class Checkpointer(Checkpoint):
+    """Saves every so many steps, and at whichever step the run pauses or ends. `RunDirectory` installs it.
+
+    A save waits for the last hook of its step: the end of the batch, of the validation that follows the batch, or of
+    the epoch. A request to stop, from `max_time`, a signal or another callback, waits for that save.
+    """
+
+    def __init__(self, metrics: MetricsFile, every_n_train_steps: int, keep: int | None) -> None:
+        self.run_dir = metrics.path.parent
+        self.folder = checkpoints.CheckpointFolder(self.run_dir)
+        self.metrics = metrics
+        self.every_n_train_steps = every_n_train_steps
+        self.keep = keep
+        self._restored_row: Row = {}
+        self._saved_step = 0
+        self._pausing = False
+        self._at_epoch_end = False
+        self._muted: tuple[int, int | float] | None = None
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoints.check_format(checkpoint)
+        self._restored_row = checkpoint.get(checkpoints.HEADER, {}).get("metrics_row", {})
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoints.header(checkpoint).update(
+            module=type(pl_module).__name__, finished=_finished(trainer), metrics_row=dict(self.metrics.last_row)
+        )
+        # max_time then limits each start and not their sum, so the same command always makes progress.
+        checkpoint["callbacks"].pop(Timer.__qualname__, None)
+        if self._at_epoch_end:
+            loop.close_epoch(checkpoint)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_step == 0 and self.folder.candidates():
+            raise UserError(
+                f"{self.run_dir} already holds a run. Pass ckpt_path=run.checkpoint() to resume it, "
+                "or choose another directory."
+            )
+        self._saved_step = trainer.global_step
+        self._pausing = False
+        if trainer.is_global_zero:
+            self.folder.rewind(trainer.global_step)
+            self.metrics.rewind(self._restored_row)
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        if not _finished(trainer):
+            self._hold_stop(trainer)
+        if loop.ends_step(trainer) and not trainer.is_last_batch and not loop.validation_follows(trainer):
+            self._settle(trainer, loop.unwritten_metrics(trainer) if loop.step_is_logged(trainer) else {})
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._hold_stop(trainer)
+            if loop.ends_step(trainer) and not trainer.is_last_batch:
+                self._settle(trainer, {})
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_last_batch:
+            self._hold_stop(trainer)
+            self._at_epoch_end = True
+            self._settle(trainer, loop.unwritten_metrics(trainer))
+            self._at_epoch_end = False
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._restored_row = self.metrics.last_row
+        if self._muted is not None:
+            trainer.log_every_n_steps, trainer.limit_val_batches = self._muted  # type: ignore[attr-defined]
+            self._muted = None
+
+    def _hold_stop(self, trainer: Trainer) -> None:
+        self._pausing |= trainer.should_stop
+        trainer.should_stop = False
+
+    def _settle(self, trainer: Trainer, unwritten: dict[str, float]) -> None:
+        """Save if a save is due, then let a held stop through."""
+        step = trainer.global_step
+        stopping = self._pausing or _finished(trainer)
+        at_limit = 0 <= trainer.max_steps <= step or (
+            self._at_epoch_end and trainer.current_epoch + 1 == trainer.max_epochs
+        )
+        periodic = step // self.every_n_train_steps > self._saved_step // self.every_n_train_steps
+        if step > self._saved_step and (stopping or at_limit or periodic):
+            self.metrics.log_metrics(unwritten, loop.logged_step(trainer) - self._at_epoch_end)
+            self._save(trainer)
+        if stopping:
+            trainer.should_stop = True
+            if not _finished(trainer):
+                # Lightning logs and validates once more on a stop, which an uninterrupted run would not do here.
+                self._muted = (trainer.log_every_n_steps, trainer.limit_val_batches)  # type: ignore[attr-defined]
+                trainer.log_every_n_steps = trainer.limit_val_batches = 0  # type: ignore[attr-defined]
+
+    def _save(self, trainer: Trainer) -> None:
+        trainer.save_checkpoint(self.folder.staging, weights_only=False)
+        if trainer.is_global_zero:
+            self.metrics.sync()
+            self.folder.publish(trainer.global_step, self.keep)
+        trainer.strategy.barrier()
+        self._saved_step = trainer.global_step

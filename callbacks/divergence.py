@@ -1,0 +1,50 @@
+"""Stops a run whose loss or weights are no longer finite, before they reach a checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.types import STEP_OUTPUT
+
+from selftaught import loop
+from selftaught.checkpoints import CheckpointFolder
+from selftaught.errors import DivergenceError
+from selftaught.protocols import KeepsRun
+
+
+class DivergenceGuard(Callback):
+    """Checks each step's losses and new weights. If any rank's are not finite, all ranks raise `DivergenceError`."""
+
+    def __init__(self) -> None:
+        self._loss_total: torch.Tensor | float = 0.0
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Any, batch_idx: int
+    ) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if loss is not None:
+            self._loss_total = self._loss_total + loss.detach().float().sum()
+        if not loop.ends_step(trainer):
+            return
+        with torch.no_grad():
+            norm = torch.nn.utils.get_total_norm([p for p in pl_module.parameters() if p.requires_grad])
+        finite = torch.stack([torch.as_tensor(self._loss_total, device=norm.device).isfinite(), norm.isfinite()])
+        self._loss_total = 0.0
+        loss_finite, weights_finite = loop.gather(trainer, finite.int()).all(dim=0).tolist()
+        if not (loss_finite and weights_finite):
+            raise DivergenceError(
+                f"Training diverged at step {trainer.global_step}: "
+                f"{'the weights are' if loss_finite else 'the loss is'} not finite. This step was not saved. "
+                f"{_last_good(trainer)} A lower learning rate or gradient clipping often helps."
+            )
+
+
+def _last_good(trainer: Trainer) -> str:
+    paths: list[object] = []
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, KeepsRun):
+            paths += CheckpointFolder(callback.run_dir).candidates()
+        paths += [getattr(callback, "last_model_path", None), getattr(callback, "best_model_path", None)]
+    path = next(filter(None, [*paths, trainer.ckpt_path]), None)
+    return f"The last good checkpoint is {path}." if path else "There is no earlier checkpoint."

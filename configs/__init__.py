@@ -1,0 +1,1 @@
+"""Bundled recipes and overlays. The first line of each is its summary in `selftaught configs`."""

@@ -1,0 +1,4 @@
+# Apple silicon's GPU.
+trainer:
+  accelerator: mps
+  devices: 1

@@ -1,0 +1,190 @@
+"""The base of every DataModule whose data depends on the model."""
+
+import logging
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+
+from selftaught import checkpoints, loop
+from selftaught.errors import UserError, require_at_least
+from selftaught.protocols import KeepsRun
+
+CHECKPOINT_KEY = "experience"
+_ENDLESS = 2**53
+
+log = logging.getLogger(__name__)
+
+
+class Experience(LightningDataModule, ABC):
+    """Owns the cursor, the seeding and the checkpointing of a stream of batches that the model's results steer.
+
+    A subclass writes `next_batch`, and returns whatever it remembers from `shared_state` and `rank_state`. It then
+    resumes exactly, on one rank or many, provided that it draws its random numbers from the generators offered here or
+    from torch's global one, which is seeded anew for each batch.
+
+    Args:
+        total_steps: Optimiser steps in the whole run, which is also the horizon of schedules. Null never ends.
+    """
+
+    def __init__(self, total_steps: int | None = None) -> None:
+        super().__init__()
+        require_at_least(1, total_steps=total_steps)
+        self.total_steps = total_steps
+        self.seed = 0
+        self.cursor = 0
+        """Batches that this rank has handed out."""
+
+    @abstractmethod
+    def next_batch(self, rng: np.random.Generator) -> Any:
+        """Make batch number `cursor`. `rng` is keyed by seed, rank and cursor.
+
+        Every rank calls this at the same point, after the previous batch's `training_step`, so it may use collectives.
+        """
+
+    def shared_state(self) -> dict[str, Any]:
+        """What all ranks hold alike, as tensors and primitives."""
+        return {}
+
+    def load_shared_state(self, state: dict[str, Any]) -> None:
+        """Restore what `shared_state` returned. Runs after `setup`."""
+
+    def rank_state(self) -> dict[str, Any]:
+        """What this rank alone holds, as tensors and primitives."""
+        return {}
+
+    def load_rank_state(self, state: dict[str, Any]) -> None:
+        """Restore what `rank_state` returned on this rank. Skipped if the number of ranks has changed."""
+
+    @property
+    def attached(self) -> Trainer:
+        if self.trainer is None:
+            raise RuntimeError(f"{type(self).__name__} needs a Trainer: pass it to `fit` as `datamodule`.")
+        return self.trainer
+
+    @property
+    def step(self) -> int:
+        """Optimiser steps whose batches have all been handed out."""
+        return self.cursor // self.attached.accumulate_grad_batches
+
+    @property
+    def starts_step(self) -> bool:
+        """Whether the next batch is the first of an optimiser step."""
+        return self.cursor % self.attached.accumulate_grad_batches == 0
+
+    @property
+    def progress(self) -> float | None:
+        """The share of the budget spent. Override it for a budget that is not counted in steps."""
+        return None if self.total_steps is None else self.step / self.total_steps
+
+    @property
+    def finished(self) -> bool:
+        return self.starts_step and (self.progress or 0) >= 1
+
+    @property
+    def run_dir(self) -> Path | None:
+        """Where to keep files of the run, or None outside a `RunDirectory`."""
+        keepers = self.trainer.checkpoint_callbacks if self.trainer else []
+        return next((keeper.run_dir for keeper in keepers if isinstance(keeper, KeepsRun)), None)
+
+    @property
+    def has_checkpoint(self) -> bool:
+        """Whether the run directory holds a run, whose own files then count for more than the settings."""
+        return self.run_dir is not None and bool(checkpoints.CheckpointFolder(self.run_dir).candidates())
+
+    def shared_rng(self) -> np.random.Generator:
+        """A generator that is the same on every rank, keyed by seed and optimiser step."""
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(0, self.step)))
+
+    def setup(self, stage: str) -> None:
+        trainer = self.attached
+        if self.cursor == 0:
+            self.seed = trainer.strategy.broadcast(int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed())))
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if not any(isinstance(callback, _FixedKey) for callback in callbacks):
+            callbacks.insert(0, _FixedKey())
+
+    def train_dataloader(self) -> "_Loader":
+        trainer = self.attached
+        limit, batches = trainer.limit_train_batches, trainer.accumulate_grad_batches
+        if limit != 1 and limit % batches and batches > 1:
+            raise UserError("limit_train_batches must be a multiple of accumulate_grad_batches.")
+        return _Loader(self)
+
+    def state_dict(self) -> dict[str, Any]:
+        # Lightning calls this on every rank, and keeps only the first rank's answer.
+        ranks = loop.gather_objects(self.attached, self.rank_state())
+        return {"seed": self.seed, "cursor": self.cursor, "shared": self.shared_state(), "ranks": ranks}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        trainer = self.attached
+        self.seed, self.cursor = state_dict["seed"], state_dict["cursor"]
+        self.load_shared_state(state_dict["shared"])
+        ranks = state_dict["ranks"]
+        if len(ranks) == trainer.world_size:
+            self.load_rank_state(ranks[trainer.global_rank])
+        elif trainer.is_global_zero:
+            restarted = ", ".join(sorted({name for state in ranks for name in state})) or "nothing"
+            log.warning(
+                "The number of ranks changed from %d to %d, so the run will differ from an uninterrupted one. "
+                "Per-rank state that starts afresh: %s.",
+                *(len(ranks), trainer.world_size, restarted),
+            )
+
+    def _advance(self) -> Any:
+        trainer = self.attached
+        rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(1, trainer.global_rank, self.cursor)))
+        # torch.manual_seed also visits every accelerator backend, which costs more than a small batch's dropout.
+        on_cpu = trainer.strategy.root_device.type == "cpu"
+        (torch.default_generator if on_cpu else torch).manual_seed(int(rng.integers(2**63)))
+        batch = self.next_batch(rng)
+        self.cursor += 1
+        if self.finished:
+            trainer.should_stop = True
+        return batch
+
+
+class _Loader:
+    """Sized, because Lightning reads an unsized loader one batch ahead, which would make feedback stale."""
+
+    def __init__(self, experience: Experience) -> None:
+        self.experience = experience
+
+    def __len__(self) -> int:
+        steps = self.experience.total_steps
+        return _ENDLESS if steps is None else steps * self.experience.attached.accumulate_grad_batches
+
+    def __iter__(self) -> Iterator[Any]:
+        while not self.experience.finished:
+            yield self.experience._advance()
+        self.experience.attached.should_stop = True
+
+    # The state is the DataModule's. Without these two, Lightning warns that the loader cannot resume.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+
+class _FixedKey(Callback):
+    """Lightning files a DataModule's state under its class name, and silently drops it if the class is renamed."""
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(data, Experience):
+            checkpoints.header(checkpoint)
+            checkpoint[CHECKPOINT_KEY] = checkpoint.pop(type(data).__qualname__)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoints.check_format(checkpoint)
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        if trainer.state.fn == "fit" and isinstance(data, Experience):
+            if CHECKPOINT_KEY not in checkpoint:
+                raise UserError(f"The checkpoint holds no state for {type(data).__name__}, so it cannot be resumed.")
+            data.load_state_dict(checkpoint[CHECKPOINT_KEY])

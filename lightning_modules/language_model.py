@@ -1,0 +1,241 @@
+"""Next-token training on the batches of a curriculum.
+
+Unlike the original's loop, it has no padding in the loss, reports on held-out text, and can follow a schedule.
+"""
+
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningModule
+from torch import nn
+
+from selftaught import checkpoints, loop
+from selftaught.errors import UserError, require_at_least, require_fraction
+from selftaught.language.batches import IGNORED, TextBatch, TextSource
+from selftaught.language.export import export_network
+from selftaught.language.generation import continue_text
+from selftaught.language.metrics import HeldOutLoss
+from selftaught.language.networks.base import Architecture, Network, Output
+from selftaught.language.networks.decoder import Decoder
+from selftaught.language.tokenizer import Tokenizer, require_same_tokenizer, tokenizer_from_files
+from selftaught.muon import Muon
+
+CHECKPOINT_KEY = "language"
+
+
+class LanguageModel(LightningModule):
+    """A causal language model that tells its DataModule how each sequence went.
+
+    Args:
+        network: `Decoder` (the default), `Pampar`, `Pretrained`, or an `Architecture` of your own.
+        optimizer: `muon` updates the hidden matrices with Muon and the rest with AdamW.
+        lr: The peak learning rate.
+        weight_decay: Applied to matrices, not to gains and biases.
+        betas: AdamW's. The first is also Muon's momentum.
+        warmup_steps: Optimiser steps over which the rate rises to `lr`.
+        decay_fraction: The closing share of the DataModule's `total_steps` over which the rate falls linearly to zero.
+            The rate stays constant if this is 0 or the run has no end.
+        init_from: A checkpoint or a run directory, whose weights and tokenizer start a new run.
+        max_new_tokens: The length of a sample.
+        temperature: Of sampling. 0 always takes the likeliest token.
+        top_k: Sample among this many of the likeliest tokens. Null keeps all.
+    """
+
+    CHANGEABLE = ("max_new_tokens", "temperature", "top_k", "network.exit_threshold", "network.gradient_checkpointing")
+    """Settings that may differ when a run resumes."""
+    PATHS = ("init_from", "network.name")
+    """Settings that a run's config stores as absolute paths, where they name something on disk."""
+
+    network: Network
+    tokenizer: Tokenizer
+    context: int
+
+    def __init__(
+        self,
+        network: Architecture | None = None,
+        optimizer: Literal["adamw", "muon"] = "adamw",
+        lr: float = 1e-3,
+        weight_decay: float = 0.1,
+        betas: tuple[float, float] = (0.9, 0.95),
+        warmup_steps: int = 0,
+        decay_fraction: float = 0.0,
+        init_from: str | None = None,
+        max_new_tokens: int = 200,
+        temperature: float = 0.8,
+        top_k: int | None = 40,
+    ) -> None:
+        super().__init__()
+        require_at_least(0, lr=lr, weight_decay=weight_decay, warmup_steps=warmup_steps, temperature=temperature)
+        require_at_least(1, max_new_tokens=max_new_tokens, top_k=top_k)
+        require_fraction(decay_fraction=decay_fraction)
+        if not all(0 <= beta < 1 for beta in betas):
+            raise UserError(f"betas is {list(betas)}; each must be at least 0 and below 1.")
+        self.architecture = network or Decoder()
+        self.optimizer = optimizer
+        self.lr = lr
+        self.weight_decay = weight_decay
+        self.betas = betas
+        self.warmup_steps = warmup_steps
+        self.decay_fraction = decay_fraction
+        self.init_from = init_from
+        self.max_new_tokens = max_new_tokens
+        self.temperature = temperature
+        self.top_k = top_k
+        self._step_losses: list[torch.Tensor] = []
+
+    def forward(self, tokens: torch.Tensor) -> Output:
+        return self.network(tokens)
+
+    def training_step(self, batch: TextBatch, batch_idx: int) -> torch.Tensor:
+        output = self.network(batch.inputs)
+        # Packed rows are all full, so a mean of means is the mean over all of the step's tokens, on all ranks.
+        row_losses = _token_losses(output.logits, batch.targets).mean(dim=1)
+        loss = row_losses.mean()
+        self.source.feed_back(row_losses.detach())
+        self._log_step(loss.detach(), output)
+        return loss if output.auxiliary_loss is None else loss + output.auxiliary_loss
+
+    def _log_step(self, loss: torch.Tensor, output: Output) -> None:
+        self._step_losses.append(loss)
+        if not loop.ends_step(self.trainer):
+            return
+        losses, self._step_losses = self._step_losses, []
+        if loop.step_is_logged(self.trainer):
+            mean = loop.gather(self.trainer, torch.stack(losses)).mean()
+            self.log("train/loss", mean, prog_bar=True)
+            self.log("train/perplexity", mean.exp())
+            self.log("train/lr", self.trainer.optimizers[0].param_groups[0]["lr"])
+            self.log_dict({f"network/{name}": value for name, value in output.statistics.items()}, sync_dist=True)
+
+    def configure_optimizers(self) -> Any:
+        embeddings = {id(each.weight) for each in self.network.modules() if isinstance(each, nn.Embedding)}
+        groups: dict[str, list[nn.Parameter]] = {"hidden": [], "outer": [], "vectors": []}
+        for weight in self.network.parameters():
+            outer = id(weight) in embeddings or weight.ndim != 2 or len(weight) in (1, self.tokenizer.vocab_size)
+            groups["vectors" if weight.ndim < 2 else "outer" if outer else "hidden"].append(weight)
+        optimizer = (Muon if self.optimizer == "muon" else torch.optim.AdamW)(
+            [
+                {"params": groups["hidden"], "muon": self.optimizer == "muon"},
+                {"params": groups["outer"]},
+                {"params": groups["vectors"], "weight_decay": 0.0},
+            ],
+            lr=self.lr,
+            betas=self.betas,
+            weight_decay=self.weight_decay,
+            foreach=True,
+        )
+        schedule = (self.warmup_steps, self.decay_fraction, self.source.total_steps)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _rate(step, *schedule))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def on_validation_epoch_start(self) -> None:
+        self.held_out = HeldOutLoss(self.source.topic_names, self.tokenizer.byte_lengths).to(self.device)
+
+    def validation_step(self, batch: TextBatch, batch_idx: int) -> None:
+        self.held_out.update(self._row_sums(batch), batch)
+
+    def on_validation_epoch_end(self) -> None:
+        stage = "test" if self.trainer.testing else "val"
+        for name, value in self.held_out.compute().items():
+            # The metric has already summed over ranks.
+            self.log(f"{stage}/{name}", value, prog_bar=name == "loss", sync_dist=True, reduce_fx="max")
+
+    on_test_epoch_start, test_step, on_test_epoch_end = (
+        on_validation_epoch_start,
+        validation_step,
+        on_validation_epoch_end,
+    )
+
+    def _row_sums(self, batch: TextBatch) -> torch.Tensor:
+        return _token_losses(self.network(batch.inputs).logits, batch.targets).sum(dim=1)
+
+    @torch.no_grad()
+    def score(self, batch: TextBatch) -> torch.Tensor:
+        training = self.network.training
+        self.network.eval()
+        with self.trainer.precision_plugin.forward_context():
+            sums = self._row_sums(TextBatch(*(part.to(self.device) for part in batch)))
+        self.network.train(training)
+        return sums
+
+    def predict_step(self, batch: str, batch_idx: int) -> str:
+        return self.generate(batch)
+
+    def generate(self, prompt: str) -> str:
+        """The prompt and its continuation. torch's seed decides the sample."""
+        return continue_text(
+            self.network,
+            self.tokenizer,
+            prompt,
+            context=self.context,
+            max_new_tokens=self.max_new_tokens,
+            temperature=self.temperature,
+            top_k=self.top_k,
+        )
+
+    def export(self, folder: str | Path) -> None:
+        """Write the network and its tokenizer to a new folder, in Hugging Face's format."""
+        export_network(self.network, self.tokenizer, Path(folder))
+
+    @property
+    def source(self) -> TextSource:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if not hasattr(data, "feed_back"):
+            raise UserError("LanguageModel needs a DataModule such as Curriculum, which gives it a tokenizer.")
+        return data
+
+    def own_tokenizer(self) -> Tokenizer | None:
+        if hasattr(self, "tokenizer"):
+            return self.tokenizer
+        if self.init_from is None:
+            return self.architecture.own_tokenizer()
+        return _tokenizer_in(checkpoints.load(checkpoints.locate(self.init_from)))
+
+    def setup(self, stage: str) -> None:
+        if hasattr(self, "network"):
+            require_same_tokenizer(self.source.tokenizer, self.tokenizer, "the model")
+        self.tokenizer, self.context = self.source.tokenizer, self.source.context
+
+    def configure_model(self) -> None:
+        if hasattr(self, "network") or not hasattr(self, "tokenizer"):
+            return
+        self.network = self.architecture.build(self.tokenizer, self.context)
+        if self.init_from is not None and not self.source.has_checkpoint:
+            weights = checkpoints.load(checkpoints.locate(self.init_from))["state_dict"]
+            checkpoints.require_fit(self, weights, f"init_from ({self.init_from})")
+            self.load_state_dict(weights)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.header(checkpoint)
+        checkpoint[CHECKPOINT_KEY] = {"tokenizer": self.tokenizer.files, "context": self.context}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.check_format(checkpoint)
+        saved = _tokenizer_in(checkpoint)
+        if hasattr(self, "network"):
+            require_same_tokenizer(self.tokenizer, saved, "the checkpoint")
+        else:
+            self.tokenizer, self.context = saved, checkpoint[CHECKPOINT_KEY]["context"]
+            self.network = self.architecture.build(saved, self.context)
+        checkpoints.require_fit(self, checkpoint["state_dict"], "The checkpoint")
+
+
+def _token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED, reduction="none")
+    return losses.view_as(targets)
+
+
+def _rate(step: int, warmup: int, decay: float, total: int | None) -> float:
+    rising = (step + 1) / warmup if warmup else math.inf
+    falling = (total - step) / (decay * total) if total and decay else math.inf
+    return max(0.0, min(1.0, rising, falling))
+
+
+def _tokenizer_in(checkpoint: dict[str, Any]) -> Tokenizer:
+    if CHECKPOINT_KEY not in checkpoint:
+        module = checkpoint.get(checkpoints.HEADER, {}).get("module", "another module")
+        raise UserError(f"The checkpoint was saved by {module}, not by LanguageModel.")
+    return tokenizer_from_files(checkpoint[CHECKPOINT_KEY]["tokenizer"])

@@ -1,0 +1,22 @@
+"""Lightning modules for models that choose or make their own training data.
+
+Importing this package loads no torch, so that it stays quick.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from selftaught.errors import UserError
+
+if TYPE_CHECKING:
+    from selftaught.run_directory import RunDirectory
+
+__version__ = "0.1.0"
+__all__ = ["RunDirectory", "UserError"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "RunDirectory":
+        from selftaught.run_directory import RunDirectory
+
+        return RunDirectory
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,145 @@
+"""The checkpoint format, and the folder that holds a run's checkpoints."""
+
+import logging
+import os
+import pickle
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from selftaught.errors import UserError
+from selftaught.storage import replacing, sync
+
+FORMAT_VERSION = 1
+HEADER = "selftaught"
+"""The key of a checkpoint's `format`, `module`, `finished` and `metrics_row`."""
+
+log = logging.getLogger(__name__)
+_STEP_NAME = re.compile(r"step-(\d+)\.ckpt")
+
+
+class DamagedCheckpointError(UserError):
+    """The file is cut short, or is no checkpoint."""
+
+
+def header(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Our part of a checkpoint that is being saved, stamped with the format version."""
+    return checkpoint.setdefault(HEADER, {"format": FORMAT_VERSION})
+
+
+def check_format(checkpoint: dict[str, Any], name: object = "The checkpoint") -> None:
+    version = checkpoint.get(HEADER, {}).get("format", FORMAT_VERSION)
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{name} has format {version}, and this selftaught reads up to {FORMAT_VERSION}. Upgrade selftaught."
+        )
+
+
+def load(path: Path) -> dict[str, Any]:
+    """Open a checkpoint without running code from it. Tensors are read only when used."""
+    if not path.is_file():
+        raise UserError(f"There is no checkpoint at {path}.")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        raise UserError(f"{path} holds objects other than tensors and primitives, so it is not loaded.") from error
+    except PermissionError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except (RuntimeError, OSError, EOFError, ValueError) as error:
+        raise DamagedCheckpointError(f"{path} is cut short or is not a checkpoint.") from error
+    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        raise DamagedCheckpointError(f"{path} is not a Lightning checkpoint.")
+    check_format(checkpoint, path)
+    return checkpoint
+
+
+def locate(path: str | Path) -> Path:
+    """The checkpoint that a user means by a file or by a run directory."""
+    path = Path(path).expanduser()
+    if not path.is_dir():
+        return path
+    if (newest := CheckpointFolder(path).newest()) is None:
+        raise UserError(f"{path} holds no checkpoint. Name a run directory that `fit` has saved to, or a .ckpt file.")
+    return newest
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+class CheckpointFolder:
+    """A run's `checkpoints/`: `step-N.ckpt` files, each whole, and `last.ckpt`, a link to the newest."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self.path = run_dir / "checkpoints"
+        self.last = self.path / "last.ckpt"
+        self.staging = self.path / "saving.partial"
+
+    def by_step(self) -> dict[int, Path]:
+        matches = (_STEP_NAME.fullmatch(path.name) for path in self.path.glob("step-*.ckpt"))
+        return dict(sorted((int(match[1]), self.path / match[0]) for match in matches if match))
+
+    def candidates(self) -> list[Path]:
+        """Newest first. `last.ckpt` counts by itself in a copy of the run that holds nothing else."""
+        return list(reversed(self.by_step().values())) or ([self.last] if self.last.exists() else [])
+
+    def newest(self) -> Path | None:
+        """The newest checkpoint that opens."""
+        candidates = self.candidates()
+        for path in candidates:
+            try:
+                load(path)
+            except DamagedCheckpointError as error:
+                log.warning("%s Trying the one before.", error)
+            else:
+                return path
+        if candidates:
+            raise UserError(f"No checkpoint in {self.path} opens. Restore one, or start a new run directory.")
+        return None
+
+    def publish(self, step: int, keep: int | None) -> None:
+        """Give the staged checkpoint its name, and drop all but the newest `keep`."""
+        path = self.path / f"step-{step:08d}.ckpt"
+        sync(self.staging)
+        os.replace(self.staging, path)
+        self.link_last(path)
+        for old in list(self.by_step().values())[: -keep if keep else 0]:
+            _remove(old)
+
+    def link_last(self, path: Path) -> None:
+        if path == self.last:
+            return
+        with replacing(self.last, durable=False) as temporary:
+            try:
+                temporary.symlink_to(path.name)
+            except OSError:  # some mounted stores have no links
+                shutil.copyfile(path, temporary)
+
+    def rewind(self, step: int) -> None:
+        """Set aside checkpoints after `step`, which belong to a course that the run has left."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        for leftover in self.path.glob("*.partial"):
+            _remove(leftover)
+        for later, path in self.by_step().items():
+            if later > step:
+                os.replace(path, path.with_suffix(".superseded"))
+        if current := self.by_step().get(step):
+            self.link_last(current)
+
+
+def require_fit(module: torch.nn.Module, weights: dict[str, torch.Tensor], origin: str) -> None:
+    """Refuse weights that were made for another network, naming the first that differs."""
+    expected = module.state_dict()
+    for name in [*expected, *weights]:
+        saved, wanted = (list(each[name].shape) if name in each else "absent" for each in (weights, expected))
+        if saved != wanted:
+            raise UserError(
+                f"{origin} does not fit the network: {name} is {saved} there and {wanted} here. "
+                "Use the network settings that it was trained with."
+            )

@@ -1,0 +1,204 @@
+"""fit, validate, test, predict and export."""
+
+import argparse
+import contextlib
+import logging
+import os
+import shlex
+import signal
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+
+from selftaught import checkpoints
+from selftaught.callbacks.preemption import Preempted
+from selftaught.cli import configs, settings
+from selftaught.cli.parser import Parsed
+from selftaught.cli.ranks import is_first_rank, started_with_others
+from selftaught.console import printable
+from selftaught.errors import UserError
+from selftaught.protocols import Budgeted
+
+log = logging.getLogger(__name__)
+
+
+def run(command: str, arguments: list[str]) -> None:
+    _quieten_lightning()
+    sys.path.append(os.getcwd())  # for class paths into the user's own modules
+    given, flags = _split(arguments)
+    layers = [configs.read(configs.find(name)) for name in given.config]
+    if any(flag in ("-h", "--help") or flag.partition("=")[0].endswith(".help") for flag in flags):
+        Parsed(command, layers, flags, Path())
+    for layer in layers:
+        given.run_dir = given.run_dir or layer.get("run_dir")
+    try:
+        (_fit if command == "fit" else _evaluate)(command, given, layers, flags)
+    except MisconfigurationException as error:
+        raise UserError(str(error)) from error
+    except SIGTERMException:  # outside training; Lightning's own exit status would be 0
+        sys.exit(128 + signal.SIGTERM)
+
+
+def _quieten_lightning() -> None:
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for message in (
+        ".*isinstance\\(treespec, LeafSpec\\)",  # Lightning's use of torch
+        ".*does not have many workers",  # workers would read ahead of the feedback
+        ".*is smaller than the logging interval",  # the last step is always logged
+    ):
+        warnings.filterwarnings("ignore", message)
+    warnings.filterwarnings("ignore", module="jsonargparse|lightning.pytorch.cli")
+
+
+def _split(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """The arguments that decide which files are read, and the flags that then override those files."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("-c", "--config", action="append", default=[])
+    parser.add_argument("--run_dir", "--run-dir")
+    parser.add_argument("--ckpt_path")
+    try:
+        given, flags = parser.parse_known_args(arguments)
+    except argparse.ArgumentError as error:
+        raise UserError(str(error)) from error
+    for index, flag in enumerate(flags):
+        name, equals, value = flag.partition("=")
+        if name in ("--trainer.callbacks", "--trainer.logger"):
+            following = value if equals else "".join(flags[index + 1 : index + 2])
+            flags[index] = flag if following.lower() in ("true", "false", "null") else f"{name}+{equals}{value}"
+    return given, flags
+
+
+def _parse(command: str, layers: list[configs.Layer], flags: list[str], run_dir: Path) -> Parsed:
+    if not any("model" in layer for layer in layers) and not any(flag.startswith("--model") for flag in flags):
+        raise UserError(
+            "There is no recipe to run: give --config with one that `selftaught configs` lists, "
+            "or --run_dir with an existing run."
+        )
+    configs.stack_additions(layers)
+    return Parsed(command, layers, flags, run_dir)
+
+
+def _prepare(parsed: Parsed, stage: str) -> None:
+    """Prepare before ranks start and meet: a mistake is then reported once, and no rendezvous can time out."""
+    if parsed.datamodule is not None:
+        parsed.trainer.strategy.connect(parsed.model)
+        parsed.trainer.state.fn = TrainerFn(stage)
+        parsed.datamodule.trainer = parsed.trainer
+        parsed.datamodule.prepare_data()
+
+
+def _new_run_dir(names: list[str]) -> Path:
+    stem = Path(names[0]).stem if names else "run"
+    if started_with_others():
+        if "SLURM_JOB_ID" not in os.environ:
+            raise UserError("Ranks that a launcher starts together need --run_dir, so that they share one.")
+        return Path("runs") / f"{stem}-{os.environ['SLURM_JOB_ID']}"
+    path = Path("runs") / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+    path = path.with_name(f"{path.name}-{os.getpid()}") if path.exists() else path
+    sys.argv += ["--run_dir", str(path)]  # Lightning starts the other ranks with these
+    return path
+
+
+def _fit(command: str, given: argparse.Namespace, layers: list[configs.Layer], flags: list[str]) -> None:
+    run_dir = Path(given.run_dir).expanduser() if given.run_dir else _new_run_dir(given.config)
+    folder = checkpoints.CheckpointFolder(run_dir)
+    start = Path(given.ckpt_path).expanduser() if given.ckpt_path else folder.newest()
+    step, finished = 0, False
+    if start is not None:
+        checkpoint = checkpoints.load(start)
+        step, finished = checkpoint["global_step"], checkpoint.get(checkpoints.HEADER, {}).get("finished", False)
+        del checkpoint
+    stored = run_dir / settings.FILE
+    if stored.is_file() and not any(_is_recipe(layer) for layer in layers):
+        layers.insert(0, settings.for_resuming(configs.read(stored), step))
+
+    parsed = _parse(command, layers, flags, run_dir)
+    current, changeable = parsed.settings(), set()
+    for key, part in (("model", parsed.model), ("data", parsed.datamodule)):
+        settings.make_paths_absolute(current.get(key) or {}, getattr(part, "PATHS", ()))
+        changeable |= {f"{key}.{name}" for name in getattr(part, "CHANGEABLE", ())}
+    if start is not None and stored.is_file():
+        settings.require_unchanged(configs.read(stored), current, changeable, run_dir)
+    resume = f"Resume it with: selftaught fit --run_dir {shlex.quote(str(run_dir))}"
+    if finished or (start is not None and 0 <= parsed.trainer.max_steps <= step):
+        if start == folder.by_step().get(step) and folder.last.resolve() != start.resolve() and is_first_rank():
+            folder.link_last(start)  # a kill came between the save and the link
+        state = "has finished" if finished else "has reached max_steps"
+        log.info("The run in %s %s, at step %d. There is nothing to do.", run_dir, state, step)
+        return
+
+    _prepare(parsed, "fit")
+    if is_first_rank():
+        parsed.run.claim()
+        if start is None or not stored.is_file():
+            settings.save(current, run_dir)
+    log.info("%s", f"Resuming {run_dir} from step {step}." if start else f"Training in {run_dir}. {resume}")
+    parsed.trainer.callbacks.append(settings.SaveOnStart(current, run_dir))  # type: ignore[attr-defined]
+    try:
+        parsed.trainer.fit(parsed.model, datamodule=parsed.datamodule, ckpt_path=start, weights_only=True)
+    except Preempted:
+        log.info("Saved step %d. %s", parsed.trainer.global_step, resume)
+        raise
+    if isinstance(parsed.datamodule, Budgeted) and not parsed.datamodule.finished:
+        log.info("Paused at step %d. %s", parsed.trainer.global_step, resume)
+    else:
+        log.info("Finished at step %d. Score it with: selftaught test --run_dir %s", parsed.trainer.global_step, run_dir)
+
+
+def _is_recipe(layer: configs.Layer) -> bool:
+    return isinstance(layer.get("model"), dict) and "class_path" in layer["model"]
+
+
+def _evaluate(command: str, given: argparse.Namespace, layers: list[configs.Layer], flags: list[str]) -> None:
+    with contextlib.ExitStack() as stack:
+        checkpoint = None
+        if given.run_dir or given.ckpt_path:
+            run_dir = Path(given.run_dir).expanduser() if given.run_dir else Path(given.ckpt_path).absolute().parents[1]
+            if not (run_dir / settings.FILE).is_file():
+                raise UserError(f"{run_dir} is not a run directory: it has no {settings.FILE}.")
+            checkpoint = checkpoints.locate(given.ckpt_path or run_dir)
+            checkpoints.load(checkpoint)
+            # The run's own settings describe its weights better than the recipe that it started from.
+            overlays = [layer for layer in layers if not _is_recipe(layer)]
+            layers = [settings.for_evaluating(configs.read(run_dir / settings.FILE)), *overlays]
+        elif command == "export":
+            raise UserError("export needs --run_dir.")
+        else:
+            run_dir = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        parsed = _parse(command, layers, flags, run_dir)
+        if checkpoint is None:
+            log.info("Without --run_dir, this uses the weights that a new run would start from.")
+        if command == "export" and checkpoint is not None:
+            _export(parsed, checkpoint, Path(parsed.config.out or run_dir / "export").expanduser())
+            return
+        _prepare(parsed, command)
+        options = {} if command == "predict" else {"verbose": False}
+        results = getattr(parsed.trainer, command)(
+            parsed.model, datamodule=parsed.datamodule, ckpt_path=checkpoint, weights_only=True, **options
+        )
+    if parsed.trainer.is_global_zero:
+        for result in results or []:
+            print(printable(_table(result) if isinstance(result, dict) else str(result)))
+
+
+def _table(metrics: dict[str, float]) -> str:
+    """Headline figures last, where the eye lands."""
+    width = max(map(len, metrics), default=0)
+    names = sorted(metrics, key=lambda name: (name.count("/") < 2, name))
+    return "\n".join(f"{name:<{width}}  {metrics[name]:.{0 if metrics[name].is_integer() else 4}f}" for name in names)
+
+
+def _export(parsed: Parsed, path: Path, folder: Path) -> None:
+    if not hasattr(parsed.model, "export"):
+        raise UserError(f"{type(parsed.model).__name__} has no export method.")
+    checkpoint = checkpoints.load(path)
+    parsed.model.on_load_checkpoint(checkpoint)
+    parsed.model.load_state_dict(checkpoint["state_dict"])
+    parsed.model.export(folder)
+    log.info("Exported step %d to %s.", checkpoint["global_step"], folder)

@@ -1,0 +1,80 @@
+"""The entry point: picks the command, and turns errors into a message and an exit status."""
+
+import difflib
+import logging
+import os
+import sys
+import time
+from typing import NoReturn
+
+from selftaught import __version__
+from selftaught.cli import configs
+from selftaught.cli.ranks import is_first_rank
+from selftaught.console import printable
+from selftaught.errors import DivergenceError, UserError
+
+COMMANDS = {
+    "fit": "Train, or resume a run directory.",
+    "validate": "Score a run on its validation data.",
+    "test": "Score a run on its test data, and write test.json.",
+    "predict": "Show what a run has learned: a language model continues --data.prompt.",
+    "export": "Write a run's weights to --out, for use outside selftaught.",
+    "configs": "List the bundled recipes and overlays, or print one by name.",
+}
+_HELP = """usage: selftaught COMMAND [--config NAME_OR_FILE]... [--run_dir DIR] [--section.setting VALUE]...
+
+{commands}
+
+  selftaught fit --config curriculum --data.corpus my_texts --run_dir runs/a
+  selftaught test --run_dir runs/a
+
+`selftaught fit --help` lists the settings, and `selftaught fit --model.help LanguageModel` those of one class."""
+
+
+def main() -> None:
+    try:
+        _dispatch(sys.argv[1:])
+    except UserError as error:
+        _fail(error, 2)
+    except DivergenceError as error:
+        _fail(error, 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _dispatch(arguments: list[str]) -> None:
+    command = arguments[0] if arguments else "--help"
+    if command in ("-h", "--help"):
+        print(_HELP.format(commands="\n".join(f"  {name:<10}{text}" for name, text in COMMANDS.items())))
+    elif command == "--version":
+        print(__version__)
+    elif command == "configs":
+        print(configs.describe(arguments[1:]))
+    elif command in COMMANDS:
+        _show_logs()
+        from selftaught.cli.commands import run  # torch takes seconds to import
+
+        run(command, arguments[1:])
+    else:
+        nearest = difflib.get_close_matches(command, COMMANDS, n=1)
+        hint = f"Did you mean {nearest[0]}?" if nearest else f"The commands are {', '.join(COMMANDS)}."
+        raise UserError(f"There is no command {command!r}. {hint}")
+
+
+def _show_logs() -> None:
+    log = logging.getLogger("selftaught")
+    log.handlers = [logging.StreamHandler()]
+    log.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
+    log.propagate = False
+
+
+def _fail(error: Exception, status: int) -> NoReturn:
+    if not is_first_rank():
+        # The first rank has most likely met the same error. Speak only if it does not end the job.
+        parent, deadline = os.getppid(), time.monotonic() + 10
+        while os.getppid() == parent and time.monotonic() < deadline:
+            time.sleep(0.05)
+        if os.getppid() != parent:
+            sys.exit(status)
+    print(f"selftaught: {printable(str(error))}", file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,92 @@
+"""LightningCLI with a run directory in place of its checkpoint and config handling."""
+
+import argparse
+import difflib
+import re
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+# A class must be imported before a config can give its short name.
+import selftaught.callbacks
+import selftaught.datamodules
+import selftaught.language
+import selftaught.lightning_modules  # noqa: F401
+from selftaught.cli.configs import Layer
+from selftaught.errors import UserError
+from selftaught.run_directory import TRAINER_DEFAULTS, RunDirectory
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise argparse.ArgumentError(None, message) from ex
+
+
+class Parsed(LightningCLI):
+    """Parses the layers and then the flags, and builds `model`, `datamodule`, `run` and `trainer`."""
+
+    def __init__(self, command: str, layers: list[Layer], flags: list[str], run_dir: Path) -> None:
+        self.command = command
+        self.run_dir = run_dir
+        self._arguments = [f"--config={yaml.safe_dump(layer, sort_keys=False)}" for layer in layers if layer] + flags
+        try:
+            super().__init__(
+                save_config_callback=None,
+                trainer_defaults=TRAINER_DEFAULTS | {"devices": 1},
+                seed_everything_default=0,
+                parser_kwargs={"prog": f"selftaught {command}", "description": None, "dump_header": None},
+                parser_class=_Parser,
+                run=False,
+                auto_configure_optimizers=False,
+                load_from_checkpoint_support=False,
+            )
+        except (ValueError, TypeError, MisconfigurationException, ModuleNotFoundError) as error:
+            raise UserError(_innermost(error)) from error
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--run_dir", type=str, help="The run's directory. Without it, fit makes one under runs/.")
+        parser.add_argument("--ckpt_path", type=str, help="A checkpoint of the run other than its newest.")
+        if self.command == "export":
+            parser.add_argument("--out", type=str, help="The folder to write. The default is export/ in the run.")
+        parser.add_class_arguments(RunDirectory, "checkpoint", skip={"path"}, instantiate=False)
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        try:
+            self.config = parser.parse_args(self._arguments)
+        except argparse.ArgumentError as error:
+            raise UserError(_plain(str(error), parser)) from None
+
+    def instantiate_classes(self) -> None:
+        """`{run_dir}` in a logger's or a callback's settings stands for the run's directory, wherever it is moved."""
+        written, self.config = self.config, self.config.clone()
+        for key in ("trainer.logger", "trainer.callbacks"):
+            for entry in self.config[key] if isinstance(self.config[key], list) else []:
+                for name, value in list(entry.items()):
+                    if isinstance(value, str):
+                        entry[name] = value.replace("{run_dir}", str(self.run_dir))
+        super().instantiate_classes()
+        self.config = written
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        self.run = RunDirectory(self.run_dir, **self.config["checkpoint"].as_dict())
+        return self.run.trainer(**self.config_init["trainer"])
+
+    def settings(self) -> Layer:
+        """Every setting, defaults included, as plain values."""
+        settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        return {key: value for key, value in settings.items() if key not in ("run_dir", "ckpt_path", "out")}
+
+
+def _innermost(error: BaseException) -> str:
+    """jsonargparse wraps what a constructor raises."""
+    while not isinstance(error, UserError) and error.__cause__ is not None:
+        error = error.__cause__
+    return str(error)
+
+
+def _plain(message: str, parser: LightningArgumentParser) -> str:
+    return message

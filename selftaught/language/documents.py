@@ -1,0 +1,120 @@
+"""Streams one file of a library as pieces of documents, so that no file has to fit in memory.
+
+A text file is one document; in JSON and parquet files each record is one. Unlike the original, a line that is not valid
+JSON is reported and never becomes text, and it does not cost the file its other lines.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from selftaught.errors import UserError
+from selftaught.json_files import Broken, Record, read_records
+from selftaught.text_files import is_damaged, open_text
+
+PIECE_CHARACTERS = 2**16
+_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
+
+Report = Callable[[Broken], None]
+
+
+class Piece(NamedTuple):
+    """A document, or a stretch of a long one that ends at a line end where there is one."""
+
+    text: str
+    first: bool
+    last: bool
+
+
+def file_format(path: Path) -> str:
+    return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix, "text")
+
+
+def read_pieces(path: Path, report: Report = lambda broken: None) -> Iterator[Piece]:
+    if file_format(path) == "text":
+        yield from _pieces(_text_blocks(path, report))
+        return
+    for record in _parquet_records(path) if file_format(path) == "parquet" else read_records(path):
+        text = record if isinstance(record, Broken) else _record_text(record)
+        if isinstance(text, Broken):
+            report(text)
+        else:
+            yield from _pieces(_blocks(text))
+
+
+def _record_text(record: Record) -> str | Broken:
+    text = _text_of(record.value)
+    if text is None:
+        return Broken(record.line, "no text in this record (expected `text`, `content`, or `instruction` and `output`)")
+    return Broken(record.line, "half of a surrogate pair") if is_damaged(text) else text
+
+
+def _text_of(value: Any) -> str | None:
+    if not isinstance(value, dict):
+        return value if isinstance(value, str) else None
+    bodies = [value[key] for key in ("text", "content") if isinstance(value.get(key), str)]
+    if body := next(filter(None, bodies), None):
+        return body
+    parts = [value.get("instruction"), value.get("input") or "", value.get("output")]
+    if all(isinstance(part, str) for part in parts):
+        return "\n".join(parts)  # type: ignore[arg-type]
+    if "text" in value or "content" in value:
+        return "" if bodies else None  # what remains is metadata
+    strings = [each for each in value.values() if isinstance(each, str)]
+    return " ".join(strings) if strings else None
+
+
+def _parquet_records(path: Path) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with path.open("rb") as stream:
+            batches = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False).iter_batches(256)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            yield from (Record(number, row) for number, row in enumerate(rows, start=1))
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise UserError(f"Cannot read {path} as parquet: {error}") from error
+
+
+def _blocks(text: str) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        end = text.find("\n", start + PIECE_CHARACTERS, start + 2 * PIECE_CHARACTERS) + 1
+        end = end or start + 2 * PIECE_CHARACTERS
+        yield text[start:end]
+        start = end
+
+
+def _text_blocks(path: Path, report: Report) -> Iterator[str]:
+    line = 1
+    with open_text(path) as stream:
+        while block := stream.read(PIECE_CHARACTERS) + stream.readline(PIECE_CHARACTERS):
+            yield "".join(_sound_lines(block, line, report)) if _unsound(block) else block
+            line += block.count("\n")
+
+
+def _unsound(text: str) -> bool:
+    return "\0" in text or is_damaged(text)
+
+
+def _sound_lines(block: str, first_line: int, report: Report) -> Iterator[str]:
+    lines = block.split("\n")
+    for offset, line in enumerate(lines):
+        if _unsound(line):
+            report(Broken(first_line + offset, "not valid UTF-8 text"))
+        else:
+            yield line + "\n" * (offset + 1 < len(lines))
+
+
+def _pieces(blocks: Iterable[str]) -> Iterator[Piece]:
+    """One document's blocks, with its ends marked. A blank document has none."""
+    held, first = "", True
+    for block in blocks:
+        if held and block:
+            yield Piece(held, first, False)
+            first = False
+        if block and (held or not block.isspace()):
+            held = block
+    if held:
+        yield Piece(held, first, True)

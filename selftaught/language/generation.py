@@ -1,0 +1,47 @@
+"""Continuing a prompt, one token at a time, with the network's cache."""
+
+import torch
+
+from selftaught.errors import UserError
+from selftaught.language.networks.base import Network
+from selftaught.language.tokenizer import Tokenizer
+
+
+@torch.no_grad()
+def continue_text(
+    network: Network,
+    tokenizer: Tokenizer,
+    prompt: str,
+    *,
+    context: int,
+    max_new_tokens: int,
+    temperature: float,
+    top_k: int | None,
+) -> str:
+    """The prompt and what follows it, up to the end of the document. The network never sees more than `context`."""
+    given = tokenizer.start_ids + tokenizer.encode(prompt)
+    if not given:
+        if tokenizer.end_id is None:
+            raise UserError("This tokenizer has no token that separates documents, so it needs a prompt.")
+        given = [tokenizer.end_id]
+    device = next(network.parameters()).device
+    tokens, unseen, cache, seen = list(given), given[-context:], network.new_cache(), 0
+    for _ in range(max_new_tokens):
+        if seen + len(unseen) > context:
+            unseen, cache, seen = tokens[-max(1, context // 2) :], network.new_cache(), 0
+        logits = network(torch.tensor([unseen], device=device), cache).logits[0, -1, : tokenizer.vocab_size]
+        seen += len(unseen)
+        token = _pick(logits.float().cpu(), temperature, top_k)
+        if token == tokenizer.end_id:
+            break
+        tokens.append(token)
+        unseen = [token]
+    # Decoded alone, the new tokens would lose their leading space.
+    return prompt + tokenizer.decode(tokens)[len(tokenizer.decode(given)) :]
+
+
+def _pick(logits: torch.Tensor, temperature: float, top_k: int | None) -> int:
+    if temperature == 0:
+        return int(logits.argmax())
+    best, tokens = logits.topk(min(top_k or len(logits), len(logits)))
+    return int(tokens[torch.multinomial(((best - best[0]) / temperature).softmax(-1), 1)])

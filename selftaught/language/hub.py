@@ -1,0 +1,21 @@
+"""Loading from Hugging Face by name or folder, with errors that a user can act on."""
+
+import os
+from typing import Any
+
+from selftaught.errors import UserError
+
+
+def from_pretrained(auto_class: str, name: str, **options: Any) -> Any:
+    """`transformers.<auto_class>.from_pretrained`. Code that comes with a model is never run."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    name = os.path.expanduser(name)
+    if name.startswith(("/", ".")) and not os.path.isdir(name):
+        raise UserError(f"The folder {name} does not exist.")
+    try:
+        return getattr(transformers, auto_class).from_pretrained(name, trust_remote_code=False, **options)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"Cannot load {name!r} as a folder or a Hugging Face name ({auto_class}): {reason}") from error

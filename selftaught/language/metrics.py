@@ -1,0 +1,46 @@
+"""Held-out loss per token, per byte and per topic, summed over batches and ranks."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torchmetrics import Metric
+
+from selftaught.language.batches import IGNORED, TextBatch
+
+_UNITS_PER_NAT = 2**20  # whole numbers add up exactly in any order, and MPS has no float64
+
+
+class HeldOutLoss(Metric):
+    nats: torch.Tensor
+    tokens: torch.Tensor
+    bytes: torch.Tensor
+    failures: torch.Tensor
+    byte_lengths: torch.Tensor
+
+    def __init__(self, topics: Sequence[str], byte_lengths: np.ndarray) -> None:
+        super().__init__()
+        self.topics = list(topics)
+        self.register_buffer("byte_lengths", torch.as_tensor(byte_lengths), persistent=False)
+        for name in ("nats", "tokens", "bytes", "failures"):
+            self.add_state(name, torch.zeros(len(topics), dtype=torch.int64), dist_reduce_fx="sum")
+
+    def update(self, row_sums: torch.Tensor, batch: TextBatch) -> None:
+        scored, finite = batch.targets != IGNORED, row_sums.isfinite()
+        self.nats.index_add_(0, batch.topics, (row_sums.where(finite, 0) * _UNITS_PER_NAT).long())
+        self.failures.index_add_(0, batch.topics, (~finite).long())
+        self.tokens.index_add_(0, batch.topics, scored.sum(1))
+        self.bytes.index_add_(0, batch.topics, (self.byte_lengths[batch.targets.clamp(min=0)] * scored).sum(1))
+
+    def compute(self) -> dict[str, torch.Tensor]:
+        nats = np.where(self.failures.cpu().numpy() > 0, np.nan, self.nats.cpu().numpy() / _UNITS_PER_NAT)
+        tokens = self.tokens.tolist()
+        topics = {f"loss/{name}": nats[i] / tokens[i] for i, name in enumerate(self.topics) if tokens[i]}
+        results = {
+            "loss": nats.sum() / sum(tokens),
+            "bits_per_byte": nats.sum() / math.log(2) / max(1, int(self.bytes.sum())),
+            "topic_mean_loss": np.mean(list(topics.values())),
+            "tokens": sum(tokens),
+        }
+        return {name: torch.tensor(float(value), device=self.device) for name, value in (results | topics).items()}

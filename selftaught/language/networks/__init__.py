@@ -1,0 +1,1 @@
+"""Causal language networks, each with the settings class that builds it."""

@@ -1,0 +1,155 @@
+"""The default network: a pre-norm decoder with rotary positions, QK-norm, SwiGLU and tied embeddings.
+
+That is Qwen3's layout, so an export loads in `transformers`, and in engines built on it, without custom code.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from selftaught.errors import require_at_least, require_fraction
+from selftaught.language.networks.attention import ROTARY_BASE, KeyValues, attend, require_heads, rotary_angles
+from selftaught.language.networks.base import Architecture, Network, Output, require_vocab_size
+from selftaught.language.tokenizer import Tokenizer
+
+_EPSILON = 1e-6
+_QWEN3_NAMES = {
+    "attention_norm": "input_layernorm",
+    "query": "self_attn.q_proj",
+    "key": "self_attn.k_proj",
+    "value": "self_attn.v_proj",
+    "query_norm": "self_attn.q_norm",
+    "key_norm": "self_attn.k_norm",
+    "output": "self_attn.o_proj",
+    "mlp_norm": "post_attention_layernorm",
+    "gate": "mlp.gate_proj",
+    "up": "mlp.up_proj",
+    "down": "mlp.down_proj",
+    "embedding": "embed_tokens",
+}
+
+
+@dataclass
+class Decoder(Architecture):
+    """A plain decoder.
+
+    Args:
+        width: The size of the residual stream.
+        layers: The number of blocks.
+        heads: Query heads.
+        kv_heads: Key and value heads. Null gives each query head its own.
+        hidden: The width inside each feed-forward block. Null is twice `width`.
+        dropout: Applied to each block's outputs.
+        gradient_checkpointing: Recompute each block in the backward pass, to save memory.
+        vocab_size: Null follows the tokenizer. A number refuses any tokenizer of another size.
+    """
+
+    width: int = 128
+    layers: int = 4
+    heads: int = 4
+    kv_heads: int | None = None
+    hidden: int | None = None
+    dropout: float = 0.0
+    gradient_checkpointing: bool = False
+    vocab_size: int | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(1, width=self.width, layers=self.layers, hidden=self.hidden)
+        require_at_least(1, heads=self.heads, kv_heads=self.kv_heads)
+        require_fraction(dropout=self.dropout)
+        require_heads(self.width, self.heads, self.kv_heads or self.heads)
+
+    def build(self, tokenizer: Tokenizer, context: int) -> "DecoderNetwork":
+        require_vocab_size(self.vocab_size, tokenizer)
+        return DecoderNetwork(self, tokenizer.vocab_size, context)
+
+
+class Block(nn.Module):
+    def __init__(self, settings: Decoder) -> None:
+        super().__init__()
+        width, hidden = settings.width, settings.hidden or 2 * settings.width
+        self.head_width = width // settings.heads
+        kv_width = self.head_width * (settings.kv_heads or settings.heads)
+        self.attention_norm = nn.RMSNorm(width, _EPSILON)
+        self.query = nn.Linear(width, width, bias=False)
+        self.key = nn.Linear(width, kv_width, bias=False)
+        self.value = nn.Linear(width, kv_width, bias=False)
+        self.query_norm = nn.RMSNorm(self.head_width, _EPSILON)
+        self.key_norm = nn.RMSNorm(self.head_width, _EPSILON)
+        self.output = nn.Linear(width, width, bias=False)
+        self.mlp_norm = nn.RMSNorm(width, _EPSILON)
+        self.gate = nn.Linear(width, hidden, bias=False)
+        self.up = nn.Linear(width, hidden, bias=False)
+        self.down = nn.Linear(hidden, width, bias=False)
+        self.dropout = nn.Dropout(settings.dropout)
+        # Each block starts as the identity.
+        nn.init.zeros_(self.output.weight)
+        nn.init.zeros_(self.down.weight)
+
+    def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, cache: KeyValues | None) -> torch.Tensor:
+        normed = self.attention_norm(x)
+        queries, keys, values = (
+            layer(normed).unflatten(-1, (-1, self.head_width)) for layer in (self.query, self.key, self.value)
+        )
+        queries, keys = (
+            (heads * cos + heads.roll(self.head_width // 2, -1) * sin).to(values.dtype)
+            for heads in (self.query_norm(queries.to(x.dtype)), self.key_norm(keys.to(x.dtype)))
+        )
+        mixed = attend(queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2), cache, 0.0)
+        x = x + self.dropout(self.output(mixed))
+        normed = self.mlp_norm(x)
+        return x + self.dropout(self.down(F.silu(self.gate(normed)) * self.up(normed)))
+
+
+class DecoderNetwork(Network):
+    def __init__(self, settings: Decoder, vocab_size: int, context: int) -> None:
+        super().__init__()
+        self.settings = settings
+        self.context = context
+        self.embedding = nn.Embedding(vocab_size, settings.width)
+        self.layers = nn.ModuleList(Block(settings) for _ in range(settings.layers))
+        self.norm = nn.RMSNorm(settings.width, _EPSILON)
+        nn.init.normal_(self.embedding.weight, std=0.02)
+
+    def new_cache(self) -> list[KeyValues]:
+        return [KeyValues() for _ in self.layers]
+
+    def forward(self, tokens: torch.Tensor, cache: list[KeyValues] | None = None) -> Output:
+        start = cache[0].length if cache else 0
+        angles = rotary_angles(start, tokens.shape[1], self.settings.width // self.settings.heads, tokens.device)
+        cos, sin = angles.cos().repeat(1, 2)[:, None], torch.cat([-angles.sin(), angles.sin()], dim=-1)[:, None]
+        x = self.embedding(tokens)
+        for index, layer in enumerate(self.layers):
+            if self.settings.gradient_checkpointing and self.training and cache is None:
+                x = checkpoint(layer, x, cos, sin, None, use_reentrant=False)
+            else:
+                x = layer(x, cos, sin, cache[index] if cache else None)
+        return Output(F.linear(self.norm(x), self.embedding.weight))
+
+    def export(self, folder: Path, tokenizer: Tokenizer) -> None:
+        from transformers import Qwen3Config, Qwen3ForCausalLM
+
+        settings = self.settings
+        config = Qwen3Config(
+            vocab_size=self.embedding.num_embeddings,
+            hidden_size=settings.width,
+            intermediate_size=settings.hidden or 2 * settings.width,
+            num_hidden_layers=settings.layers,
+            num_attention_heads=settings.heads,
+            num_key_value_heads=settings.kv_heads or settings.heads,
+            head_dim=settings.width // settings.heads,
+            max_position_embeddings=self.context,
+            rms_norm_eps=_EPSILON,
+            rope_parameters={"rope_type": "default", "rope_theta": ROTARY_BASE},
+            tie_word_embeddings=True,
+            bos_token_id=tokenizer.end_id,
+            eos_token_id=tokenizer.end_id,
+        )
+        model = Qwen3ForCausalLM(config)
+        weights = self.state_dict().items()
+        model.model.load_state_dict({".".join(_QWEN3_NAMES.get(p, p) for p in k.split(".")): v for k, v in weights})
+        model.save_pretrained(folder)

@@ -1,0 +1,187 @@
+"""Pampar, the four-stream network of PAMPAr-Coder, with the original's parameter counts.
+
+It departs from the original where that was at fault:
+
+- Exit confidence is per token. Pooled over the batch, it let every token see the future and the other rows.
+- The exit head is trained, to tell whether its level already gives the final top token. It reads detached streams, so
+  the language loss is unchanged. A token leaves by itself, and later tokens attend to the streams it left with.
+- The zone table is filled from the tokenizer, and the modulators keep their zero start.
+- Re-routing applies one sigmoid. Two confined the new gates to between 0.5 and 0.73.
+- The cache keeps the convolution's last inputs, and evaluation has no norm cap, so every path gives the same logits.
+"""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from selftaught.errors import require_at_least, require_fraction
+from selftaught.language.networks.attention import KeyValues, require_heads, rotary_angles
+from selftaught.language.networks.base import Architecture, Network, Output, require_context, require_vocab_size
+from selftaught.language.networks.pampar_level import STREAMS, Level, Norm, Shape, combine, mlp, pool
+from selftaught.language.networks.zones import ZONES, zone_table
+from selftaught.language.tokenizer import Tokenizer
+
+PRESETS = {
+    "small": Shape(width=512, levels=4, heads=8, kv_heads=2, hidden=1194, lateral_width=96, context=2048),
+    "v3": Shape(width=640, levels=5, heads=8, kv_heads=2, hidden=1706, lateral_width=128, context=4096),
+    "large": Shape(width=768, levels=6, heads=12, kv_heads=3, hidden=2048, lateral_width=192, context=4096),
+}
+_KERNEL = 32
+_LEVELS_BEFORE_EXIT = 2
+_EXIT_STRIDE = 8  # a target for the exit head costs a row of logits per level, so only some positions get one
+
+
+@dataclass
+class Pampar(Architecture):
+    """Pampar. Each size that is null comes from the preset.
+
+    Args:
+        preset: One of the original's three sizes.
+        width: The size of each stream.
+        levels: The number of levels.
+        heads: Query heads.
+        kv_heads: Key and value heads.
+        hidden: The width inside the shared feed-forward block.
+        lateral_width: The width of the links between streams.
+        dropout: Applied to embeddings, attention and each stream's update.
+        gradient_checkpointing: Recompute each level in the backward pass, to save memory.
+        exit_threshold: Outside training, a token leaves once its exit confidence passes this, after at least two
+            levels. The original uses 0.9. Null runs every level.
+        vocab_size: Null follows the tokenizer. A number refuses any tokenizer of another size.
+    """
+
+    preset: Literal["small", "v3", "large"] = "v3"
+    width: int | None = None
+    levels: int | None = None
+    heads: int | None = None
+    kv_heads: int | None = None
+    hidden: int | None = None
+    lateral_width: int | None = None
+    dropout: float = 0.1
+    gradient_checkpointing: bool = True
+    exit_threshold: float | None = None
+    vocab_size: int | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(1, **self.shape._asdict())
+        require_fraction(dropout=self.dropout, exit_threshold=self.exit_threshold)
+        require_heads(self.shape.width, self.shape.heads, self.shape.kv_heads)
+
+    @property
+    def shape(self) -> Shape:
+        given = {name: size for name, size in asdict(self).items() if name in Shape._fields and size is not None}
+        return PRESETS[self.preset]._replace(**given)
+
+    def build(self, tokenizer: Tokenizer, context: int) -> "PamparNetwork":
+        require_vocab_size(self.vocab_size, tokenizer)
+        require_context(context, self.shape.context)
+        return PamparNetwork(self, zone_table(tokenizer))
+
+    @staticmethod
+    def from_export(folder: str | Path) -> "PamparNetwork":
+        """The network that `selftaught export` wrote, ready for evaluation."""
+        config = json.loads((Path(folder) / "config.json").read_text())
+        weights = load_file(Path(folder) / "model.safetensors")
+        network = PamparNetwork(Pampar(**config["settings"]), weights["table"])
+        network.load_state_dict(weights)
+        return network.eval()
+
+
+@dataclass
+class PamparCache:
+    levels: list[KeyValues]
+    zones: torch.Tensor | None = None
+    """The convolution's latest inputs, [rows, 52, 31]."""
+
+
+class PamparNetwork(Network):
+    table: torch.Tensor
+
+    def __init__(self, settings: Pampar, table: torch.Tensor) -> None:
+        super().__init__()
+        self.settings = settings
+        self.shape = shape = settings.shape
+        self.register_buffer("table", table)
+        self.embedding = nn.Embedding(len(table), shape.width)
+        self.zone_guess = mlp(shape.width, shape.width // 2, ZONES, nn.GELU())
+        self.zone_context = nn.Conv1d(ZONES, ZONES, _KERNEL, groups=ZONES, bias=False)
+        self.route = nn.Linear(STREAMS, STREAMS, bias=False)
+        self.levels = nn.ModuleList(Level(shape, index, settings.dropout) for index in range(shape.levels))
+        self.norm = Norm(shape.width)
+        self.dropout = nn.Dropout(settings.dropout)
+        for name, module in self.named_modules():
+            if isinstance(module, nn.Linear | nn.Embedding):
+                ends_modulator = ".modulators." in name and name.endswith(".2")
+                nn.init.normal_(module.weight, std=0.0 if ends_modulator else 0.02)
+
+    def new_cache(self) -> PamparCache:
+        return PamparCache([KeyValues() for _ in self.levels])
+
+    def _zones(self, tokens: torch.Tensor, x: torch.Tensor, cache: PamparCache | None) -> torch.Tensor:
+        own = (0.8 * self.table[tokens].to(x.dtype) / 255 + 0.2 * self.zone_guess(x).sigmoid()).transpose(1, 2)
+        if cache is None or cache.zones is None:
+            padded = F.pad(own, (_KERNEL - 1, 0))
+        else:
+            padded = torch.cat([cache.zones, own], dim=-1)
+        if cache is not None:
+            cache.zones = padded[..., 1 - _KERNEL :]
+        return self.zone_context(padded).transpose(1, 2)
+
+    def _logits(self, streams: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+        return F.linear(self.norm(combine(streams, gates.softmax(-1))), self.embedding.weight)
+
+    def forward(self, tokens: torch.Tensor, cache: PamparCache | None = None) -> Output:
+        start = cache.levels[0].length if cache else 0
+        angles = rotary_angles(start, tokens.shape[1], self.shape.width // self.shape.heads, tokens.device)
+        x = self.dropout(self.embedding(tokens))
+        zones = self._zones(tokens, x, cache)
+        first_gates = gates = self.route(pool(zones)).sigmoid()
+        streams = x[:, :, None].expand(-1, -1, STREAMS, -1)
+
+        threshold = None if self.training else self.settings.exit_threshold
+        active = torch.ones_like(tokens, dtype=torch.bool)
+        levels_run = torch.zeros_like(tokens)
+        exit_logits, guesses = [], []
+        for index, level in enumerate(self.levels):
+            past = cache.levels[index] if cache else None
+            # Only decoding skips work: in a batch, sharded ranks must all run every level.
+            if past is not None and threshold is not None and not active.any():
+                level.skip(streams, gates, angles, past)  # type: ignore[operator]
+                continue
+            if self.settings.gradient_checkpointing and self.training and cache is None:
+                result = checkpoint(level, streams, gates, zones, angles, None, use_reentrant=False)
+            else:
+                result = level(streams, gates, zones, angles, past)
+            new_streams, new_gates, exit_logit = result
+            levels_run = levels_run + active
+            if threshold is None:
+                streams, gates = new_streams, new_gates
+            else:
+                streams = torch.where(active[..., None, None], new_streams, streams)
+                gates = torch.where(active[..., None], new_gates, gates)
+                if index + 1 >= _LEVELS_BEFORE_EXIT:
+                    active = active & (exit_logit.sigmoid() <= threshold)
+            if self.training:
+                sampled = (slice(None), slice((tokens.shape[1] - 1) % _EXIT_STRIDE, None, _EXIT_STRIDE))
+                exit_logits.append(exit_logit[sampled])
+                with torch.no_grad():
+                    guesses.append(self._logits(streams[sampled], gates[sampled]).argmax(-1))
+
+        statistics = {"exit_level": levels_run.float().mean(), "territory_activation": first_gates.detach().mean()}
+        if not self.training:
+            return Output(self._logits(streams, gates), None, statistics)
+        settled = (torch.stack(guesses) == guesses[-1]).float()
+        exit_loss = F.binary_cross_entropy_with_logits(torch.stack(exit_logits).float(), settled)
+        return Output(self._logits(streams, gates), exit_loss, statistics | {"exit_loss": exit_loss.detach()})
+
+    def export(self, folder: Path, tokenizer: Tokenizer) -> None:
+        config = {"architectures": ["Pampar"], "settings": asdict(self.settings) | {"vocab_size": len(self.table)}}
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        save_file(self.state_dict(), folder / "model.safetensors")

@@ -1,0 +1,122 @@
+"""One level of Pampar: shared attention, four modulated streams, and lateral mixing among them."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from selftaught.language.networks.attention import KeyValues, attend
+from selftaught.language.networks.zones import TERRITORIES, ZONES
+
+STREAMS = len(TERRITORIES)
+
+
+class Shape(NamedTuple):
+    width: int
+    levels: int
+    heads: int
+    kv_heads: int
+    hidden: int
+    lateral_width: int
+    context: int
+
+
+class Norm(nn.RMSNorm):
+    """RMSNorm in float32."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, eps=1e-6)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return F.rms_norm(x.float(), self.normalized_shape, self.weight.float(), self.eps).to(x.dtype)
+
+
+def mlp(inputs: int, hidden: int, outputs: int, activation: nn.Module) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, hidden, bias=False), activation, nn.Linear(hidden, outputs, bias=False))
+
+
+def pool(zones: torch.Tensor) -> torch.Tensor:
+    """[..., 52] to the mean of each territory, [..., 4]."""
+    return torch.stack([part.mean(-1) for part in zones.split(TERRITORIES, dim=-1)], dim=-1)
+
+
+def combine(streams: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+    """[rows, length, 4, width] and [rows, length, 4] to [rows, length, width]."""
+    return (streams * gates[..., None]).sum(-2)
+
+
+def _rotate(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+    even, odd, cos, sin = heads[..., 0::2], heads[..., 1::2], angles.cos(), angles.sin()
+    return torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1).flatten(-2).to(heads.dtype)
+
+
+class Level(nn.Module):
+    def __init__(self, shape: Shape, index: int, dropout: float) -> None:
+        super().__init__()
+        width = shape.width
+        self.head_width = width // shape.heads
+        self.depth = index / max(shape.levels - 1, 1)
+        self.size = shape.levels / 10
+        self.attention_norm = Norm(width)
+        self.query = nn.Linear(width, width, bias=False)
+        self.key = nn.Linear(width, shape.kv_heads * self.head_width, bias=False)
+        self.value = nn.Linear(width, shape.kv_heads * self.head_width, bias=False)
+        self.output = nn.Linear(width, width, bias=False)
+        self.reroute = nn.Linear(width, ZONES, bias=False)
+        self.exit_head = nn.Linear(width, 1, bias=False)
+        self.stream_norms = nn.ModuleList(Norm(width) for _ in range(STREAMS))
+        self.gate = nn.Linear(width, shape.hidden, bias=False)
+        self.up = nn.Linear(width, shape.hidden, bias=False)
+        self.down = nn.Linear(shape.hidden, width, bias=False)
+        self.modulators = nn.ModuleList(mlp(ZONES + 2 * STREAMS + 3, 128, 2 * width, nn.SiLU()) for _ in range(STREAMS))
+        self.laterals = nn.ModuleList(
+            mlp((STREAMS - 1) * width, shape.lateral_width, width, nn.SiLU()) for _ in range(STREAMS)
+        )
+        self.lateral_scales = nn.Parameter(torch.full((STREAMS,), 0.1))
+        self.dropout = nn.Dropout(dropout)
+
+    def _heads(self, layer: nn.Linear, x: torch.Tensor) -> torch.Tensor:
+        return layer(x).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
+
+    def _keys_and_values(self, normed: torch.Tensor, angles: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return _rotate(self._heads(self.key, normed), angles), self._heads(self.value, normed)
+
+    def skip(self, streams: torch.Tensor, gates: torch.Tensor, angles: torch.Tensor, cache: KeyValues) -> None:
+        """Pass over tokens that have left early, leaving the keys and values that later tokens will look for."""
+        cache.extend(*self._keys_and_values(self.attention_norm(combine(streams, gates)), angles))
+
+    def forward(
+        self,
+        streams: torch.Tensor,
+        gates: torch.Tensor,
+        zones: torch.Tensor,
+        angles: torch.Tensor,
+        cache: KeyValues | None,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The new streams and gates, and each token's exit logit, [rows, length]."""
+        combined = combine(streams, gates)
+        normed = self.attention_norm(combined)
+        queries = _rotate(self._heads(self.query, normed), angles)
+        mixed = attend(queries, *self._keys_and_values(normed, angles), cache, self.dropout.p * self.training)
+        attended = self.dropout(self.output(mixed))
+
+        gates = 0.7 * gates + 0.3 * pool(self.reroute(combined + attended)).sigmoid()
+        confidence = self.exit_head(combined + attended).sigmoid().detach()
+        depth, size = torch.full_like(confidence, self.depth), torch.full_like(confidence, self.size)
+        situation = torch.cat([zones, gates, depth, confidence, size], dim=-1)
+        identities = torch.eye(STREAMS, dtype=gates.dtype, device=gates.device)
+
+        own = list(streams.unbind(-2))
+        for index, (norm, modulator) in enumerate(zip(self.stream_norms, self.modulators, strict=True)):
+            x = norm(own[index] + attended)
+            update = self.dropout(self.down(F.silu(self.gate(x)) * self.up(x)))
+            scale, shift = modulator(torch.cat([situation, identities[index].expand_as(gates)], dim=-1)).chunk(2, -1)
+            own[index] = own[index] + self.dropout(gates[..., index, None] * ((1 + scale) * update + shift))
+
+        gated = [stream * gates[..., index, None] for index, stream in enumerate(own)]
+        for index, lateral in enumerate(self.laterals):
+            others = torch.cat(gated[:index] + gated[index + 1 :], dim=-1)
+            own[index] = own[index] + self.lateral_scales[index] * lateral(others)
+        streams = torch.stack(own, dim=-2)
+        return streams, gates, self.exit_head(combine(streams, gates).detach()).squeeze(-1)

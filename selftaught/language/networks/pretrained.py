@@ -1,0 +1,71 @@
+"""Any Hugging Face causal model, for continued pre-training."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from selftaught.errors import UserError
+from selftaught.language.hub import from_pretrained
+from selftaught.language.networks.base import Architecture, Network, Output, require_context
+from selftaught.language.tokenizer import Tokenizer, hugging_face_tokenizer
+
+
+@dataclass
+class Pretrained(Architecture):
+    """A Hugging Face causal model, with its own tokenizer.
+
+    Args:
+        name: A name on the Hub, or a folder.
+        revision: A branch, tag or commit on the Hub.
+        gradient_checkpointing: Recompute each layer in the backward pass, to save memory.
+    """
+
+    name: str
+    revision: str | None = None
+    gradient_checkpointing: bool = False
+
+    def own_tokenizer(self) -> Tokenizer | None:
+        folder = Path(self.name).expanduser()
+        if os.path.isdir(folder) and not any([*folder.glob("*token*"), *folder.glob("vocab*")]):
+            return None
+        return hugging_face_tokenizer(self.name, revision=self.revision)
+
+    def build(self, tokenizer: Tokenizer, context: int) -> "PretrainedNetwork":
+        # Small updates vanish in the 16-bit weights that most models are stored in; the Trainer sets the precision.
+        model = from_pretrained("AutoModelForCausalLM", self.name, revision=self.revision, dtype=torch.float32)
+        require_context(context, getattr(model.config.get_text_config(), "max_position_embeddings", None))
+        if tokenizer.vocab_size > (rows := model.get_input_embeddings().num_embeddings):
+            raise UserError(
+                f"The tokenizer has {tokenizer.vocab_size:,} tokens, but {self.name} has embeddings for {rows:,}. "
+                "Set tokenizer to the one that the model was trained with."
+            )
+        if self.gradient_checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        return PretrainedNetwork(model).train()
+
+
+class PretrainedNetwork(Network):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def new_cache(self) -> dict[str, Any]:
+        return {}
+
+    def forward(self, tokens: torch.Tensor, cache: dict[str, Any] | None = None) -> Output:
+        if cache is None:
+            return Output(self.model(input_ids=tokens, use_cache=False).logits)
+        seen = torch.cat([cache.get("tokens", tokens[:, :0]), tokens], dim=1)
+        if (past := cache.get("past")) is None:
+            # The first pass, and every pass of a model that keeps no keys and values.
+            output = self.model(input_ids=seen, use_cache=True)
+        else:
+            output = self.model(input_ids=tokens, past_key_values=past, use_cache=True)
+        cache.update(tokens=seen, past=output.get("past_key_values"))
+        return Output(output.logits[:, -tokens.shape[1] :])
+
+    def export(self, folder: Path, tokenizer: Tokenizer) -> None:
+        self.model.save_pretrained(folder)

@@ -1,0 +1,92 @@
+"""Tokenised shards on disk, named by their text and tokenizer, and memory-mapped for reading."""
+
+import itertools
+import mmap
+import os
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from selftaught.errors import UserError
+from selftaught.language.documents import Piece, read_pieces
+from selftaught.language.survey import Shard, Survey, group_shards, shard_digest
+from selftaught.language.tokenizer import Tokenizer
+from selftaught.storage import replacing
+
+_COUNT = np.dtype("<u4")
+_BATCH_CHARACTERS = 2**18
+_OPEN_SHARDS = 128  # each map holds a file descriptor, and macOS allows 256 by default
+
+
+class TokenCache:
+    """A shard's file holds each piece's token count, then the tokens."""
+
+    def __init__(self, cache: Path, tokenizer: Tokenizer) -> None:
+        self.folder = cache / "tokens" / tokenizer.fingerprint
+        self.tokenizer = tokenizer
+        self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
+        self._maps: OrderedDict[str, np.ndarray] = OrderedDict()
+
+    def _path(self, shard: Shard) -> Path:
+        return self.folder / shard.digest[:2] / shard.digest
+
+    def counts(self, shard: Shard) -> np.ndarray:
+        return np.fromfile(self._path(shard), _COUNT, shard.count).astype(np.int64)
+
+    def holds(self, shard: Shard) -> bool:
+        try:
+            counts, size = self.counts(shard), self._path(shard).stat().st_size
+        except FileNotFoundError:
+            return False
+        return size == shard.count * _COUNT.itemsize + counts.sum() * self.dtype.itemsize
+
+    def tokens(self, shard: Shard) -> np.ndarray:
+        tokens = self._maps.pop(shard.digest, None)
+        if tokens is None:
+            with self._path(shard).open("rb") as file:
+                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            tokens = np.frombuffer(mapped, self.dtype, offset=shard.count * _COUNT.itemsize)
+        self._maps[shard.digest] = tokens
+        if len(self._maps) > _OPEN_SHARDS:
+            self._maps.popitem(last=False)
+        return tokens
+
+    def fill(self, surveys: Sequence[Survey], advance: Callable[[int], None]) -> None:
+        """Tokenise the shards that are missing, on all cores. `advance` hears of each one's bytes."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        running: deque[Future[int]] = deque()
+        with ThreadPoolExecutor(cores) as pool:
+            for shard, pieces in self._missing(surveys):
+                running.append(pool.submit(self._tokenise, shard, pieces))
+                if len(running) > cores:
+                    advance(running.popleft().result())
+            for future in running:
+                advance(future.result())
+
+    def _missing(self, surveys: Sequence[Survey]) -> Iterator[tuple[Shard, list[Piece]]]:
+        for survey in surveys:
+            if all(self.holds(shard) for shard in survey.shards):
+                continue
+            for shard, pieces in itertools.zip_longest(survey.shards, group_shards(read_pieces(survey.path))):
+                if shard is None or pieces is None or shard_digest(pieces) != shard.digest:
+                    raise UserError(f"{survey.path} changed while it was being read. Start again once it is whole.")
+                if not self.holds(shard):
+                    yield shard, pieces
+
+    def _tokenise(self, shard: Shard, pieces: list[Piece]) -> int:
+        start = self.tokenizer.start_ids
+        end = [] if self.tokenizer.end_id is None else [self.tokenizer.end_id]
+        counts = []
+        with replacing(self._path(shard), durable=False) as temporary, temporary.open("wb") as file:
+            file.seek(shard.count * _COUNT.itemsize)
+            for batch in group_shards(pieces, _BATCH_CHARACTERS):
+                for piece, ids in zip(batch, self.tokenizer.encode_batch([each.text for each in batch]), strict=True):
+                    tokens = np.array(start * piece.first + ids + end * piece.last, self.dtype)
+                    counts.append(len(tokens))
+                    file.write(tokens.tobytes())
+            file.seek(0)
+            file.write(np.array(counts, _COUNT).tobytes())
+        return shard.bytes

@@ -1,0 +1,71 @@
+"""Where the Trainer stands in its loop, and agreement among ranks.
+
+This is the only file that touches Lightning's private state; tests/test_loop.py fails when Lightning changes it.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+
+
+def ends_step(trainer: Trainer) -> bool:
+    """Whether the optimiser steps on the current batch."""
+    return not trainer.fit_loop._should_accumulate()
+
+
+def step_is_logged(trainer: Trainer) -> bool:
+    """Whether the current batch belongs to an optimiser step that gets a row in the logs."""
+    return bool(trainer.loggers) and trainer._logger_connector.should_update_logs
+
+
+def logged_step(trainer: Trainer) -> int:
+    """The number under which Lightning logs the current batch."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def log_row(trainer: Trainer, metrics: dict[str, float]) -> None:
+    """Add to the current step's row. `self.log` costs more per name, and repeats old values in later rows."""
+    for logger in trainer.loggers:
+        logger.log_metrics(metrics, logged_step(trainer))
+
+
+def unwritten_metrics(trainer: Trainer) -> dict[str, float]:
+    """What Lightning will hand to the loggers once the current batch-end or epoch-end hook returns."""
+    metrics = {name: float(value) for name, value in trainer._logger_connector.metrics["log"].items()}
+    return {**metrics, "epoch": trainer.current_epoch} if metrics else {}
+
+
+def validation_follows(trainer: Trainer) -> bool:
+    """Whether Lightning validates right after the current batch."""
+    fetcher = trainer.fit_loop._data_fetcher
+    return fetcher is not None and trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
+
+
+def close_epoch(checkpoint: dict[str, Any]) -> None:
+    """Mark the epoch as over in a checkpoint from `on_train_epoch_end`, or Lightning's counters drift on resume."""
+    loop = checkpoint["loops"]["fit_loop"]
+    for counts in loop["epoch_progress"].values():
+        counts["completed"] = counts["processed"]
+    batches = loop["epoch_loop.batch_progress"]
+    batches["current"] = dict.fromkeys(batches["current"], 0)
+    batches["is_last_batch"] = False
+
+
+def gather(trainer: Trainer, tensor: torch.Tensor) -> torch.Tensor:
+    """Every rank's `tensor`, stacked in rank order on the CPU."""
+    if trainer.world_size == 1:
+        return tensor.detach().cpu()[None]
+    local = tensor.detach().to(trainer.strategy.root_device).contiguous()
+    parts = [torch.empty_like(local) for _ in range(trainer.world_size)]
+    dist.all_gather(parts, local)
+    return torch.stack(parts).cpu()
+
+
+def gather_objects(trainer: Trainer, value: Any) -> list[Any]:
+    """Every rank's `value`, in rank order."""
+    values = [value] * trainer.world_size
+    if trainer.world_size > 1:
+        dist.all_gather_object(values, value)
+    return values

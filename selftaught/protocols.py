@@ -1,0 +1,33 @@
+"""What callbacks and modules may ask of a DataModule, whatever its workload."""
+
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+
+@runtime_checkable
+class Budgeted(Protocol):
+    """A DataModule that decides when the run is over."""
+
+    @property
+    def progress(self) -> float | None:
+        """The share of the budget spent, from 0 to 1, or None for a run without an end."""
+
+    @property
+    def finished(self) -> bool:
+        """Whether the last batch has been handed out. Ranks must agree on it."""
+
+
+@runtime_checkable
+class Counted(Protocol):
+    """A DataModule that counts its experience in a unit of its own."""
+
+    @property
+    def consumed(self) -> dict[str, int]:
+        """Totals since the run began, over all ranks, by unit: `{"tokens": 4096}`."""
+
+
+@runtime_checkable
+class KeepsRun(Protocol):
+    """The callback that knows the run's directory."""
+
+    run_dir: Path

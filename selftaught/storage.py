@@ -1,0 +1,46 @@
+"""Writing files so that a kill at any moment leaves the old content or the new, and where caches live."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def cache_root() -> Path:
+    """`SELFTAUGHT_CACHE`, else `selftaught` in the user's cache folder."""
+    if chosen := os.environ.get("SELFTAUGHT_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "selftaught"
+
+
+def sync(path: Path) -> None:
+    """Force a file, or a folder and everything in it, to the disk."""
+    for each in [path, *(path.rglob("*") if path.is_dir() else ())]:
+        descriptor = os.open(each, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a temporary sibling, which takes the place of `path` if the block succeeds.
+
+    `durable` also guards against a power cut; a cache that checks its entries can do without.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield temporary
+        if durable:
+            sync(temporary)
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(content.encode() if isinstance(content, str) else content)
