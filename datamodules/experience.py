@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
-from selftaught import checkpoints, loop
+from selftaught import checkpoints, cpu, loop
 from selftaught.errors import UserError, require_at_least
 from selftaught.protocols import KeepsRun
 
@@ -114,6 +114,8 @@ class Experience(LightningDataModule, ABC):
         limit, batches = trainer.limit_train_batches, trainer.accumulate_grad_batches
         if limit != 1 and limit % batches and batches > 1:
             raise UserError("limit_train_batches must be a multiple of accumulate_grad_batches.")
+        if trainer.strategy.root_device.type == "cpu":
+            cpu.keep_freed_memory()
         return _Loader(self)
 
     def state_dict(self) -> dict[str, Any]:

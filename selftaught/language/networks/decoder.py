@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from selftaught.cpu import Linear, linear
 from selftaught.errors import require_at_least, require_fraction
 from selftaught.language.networks.attention import ROTARY_BASE, KeyValues, attend, require_heads, rotary_angles
 from selftaught.language.networks.base import Architecture, Network, Output, require_vocab_size
@@ -75,16 +76,16 @@ class Block(nn.Module):
         self.head_width = width // settings.heads
         kv_width = self.head_width * (settings.kv_heads or settings.heads)
         self.attention_norm = nn.RMSNorm(width, _EPSILON)
-        self.query = nn.Linear(width, width, bias=False)
-        self.key = nn.Linear(width, kv_width, bias=False)
-        self.value = nn.Linear(width, kv_width, bias=False)
+        self.query = Linear(width, width)
+        self.key = Linear(width, kv_width)
+        self.value = Linear(width, kv_width)
         self.query_norm = nn.RMSNorm(self.head_width, _EPSILON)
         self.key_norm = nn.RMSNorm(self.head_width, _EPSILON)
-        self.output = nn.Linear(width, width, bias=False)
+        self.output = Linear(width, width)
         self.mlp_norm = nn.RMSNorm(width, _EPSILON)
-        self.gate = nn.Linear(width, hidden, bias=False)
-        self.up = nn.Linear(width, hidden, bias=False)
-        self.down = nn.Linear(hidden, width, bias=False)
+        self.gate = Linear(width, hidden)
+        self.up = Linear(width, hidden)
+        self.down = Linear(hidden, width)
         self.dropout = nn.Dropout(settings.dropout)
         # Each block starts as the identity.
         nn.init.zeros_(self.output.weight)
@@ -128,7 +129,7 @@ class DecoderNetwork(Network):
                 x = checkpoint(layer, x, cos, sin, None, use_reentrant=False)
             else:
                 x = layer(x, cos, sin, cache[index] if cache else None)
-        return Output(F.linear(self.norm(x), self.embedding.weight))
+        return Output(linear(self.norm(x), self.embedding.weight))
 
     def export(self, folder: Path, tokenizer: Tokenizer) -> None:
         from transformers import Qwen3Config, Qwen3ForCausalLM

@@ -21,6 +21,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from selftaught.cpu import linear
 from selftaught.errors import require_at_least, require_fraction
 from selftaught.language.networks.attention import KeyValues, require_heads, rotary_angles
 from selftaught.language.networks.base import Architecture, Network, Output, require_context, require_vocab_size
@@ -135,7 +136,7 @@ class PamparNetwork(Network):
         return self.zone_context(padded).transpose(1, 2)
 
     def _logits(self, streams: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
-        return F.linear(self.norm(combine(streams, gates.softmax(-1))), self.embedding.weight)
+        return linear(self.norm(combine(streams, gates.softmax(-1))), self.embedding.weight)
 
     def forward(self, tokens: torch.Tensor, cache: PamparCache | None = None) -> Output:
         start = cache.levels[0].length if cache else 0

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from selftaught.cpu import Linear
 from selftaught.language.networks.attention import KeyValues, attend
 from selftaught.language.networks.zones import TERRITORIES, ZONES
 
@@ -33,7 +34,7 @@ class Norm(nn.RMSNorm):
 
 
 def mlp(inputs: int, hidden: int, outputs: int, activation: nn.Module) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(inputs, hidden, bias=False), activation, nn.Linear(hidden, outputs, bias=False))
+    return nn.Sequential(Linear(inputs, hidden), activation, Linear(hidden, outputs))
 
 
 def pool(zones: torch.Tensor) -> torch.Tensor:
@@ -59,16 +60,16 @@ class Level(nn.Module):
         self.depth = index / max(shape.levels - 1, 1)
         self.size = shape.levels / 10
         self.attention_norm = Norm(width)
-        self.query = nn.Linear(width, width, bias=False)
-        self.key = nn.Linear(width, shape.kv_heads * self.head_width, bias=False)
-        self.value = nn.Linear(width, shape.kv_heads * self.head_width, bias=False)
-        self.output = nn.Linear(width, width, bias=False)
-        self.reroute = nn.Linear(width, ZONES, bias=False)
-        self.exit_head = nn.Linear(width, 1, bias=False)
+        self.query = Linear(width, width)
+        self.key = Linear(width, shape.kv_heads * self.head_width)
+        self.value = Linear(width, shape.kv_heads * self.head_width)
+        self.output = Linear(width, width)
+        self.reroute = Linear(width, ZONES)
+        self.exit_head = Linear(width, 1)
         self.stream_norms = nn.ModuleList(Norm(width) for _ in range(STREAMS))
-        self.gate = nn.Linear(width, shape.hidden, bias=False)
-        self.up = nn.Linear(width, shape.hidden, bias=False)
-        self.down = nn.Linear(shape.hidden, width, bias=False)
+        self.gate = Linear(width, shape.hidden)
+        self.up = Linear(width, shape.hidden)
+        self.down = Linear(shape.hidden, width)
         self.modulators = nn.ModuleList(mlp(ZONES + 2 * STREAMS + 3, 128, 2 * width, nn.SiLU()) for _ in range(STREAMS))
         self.laterals = nn.ModuleList(
             mlp((STREAMS - 1) * width, shape.lateral_width, width, nn.SiLU()) for _ in range(STREAMS)

@@ -1,0 +1,77 @@
+"""The two libraries of `mixing.py`, cut from Debian packages: one to tune on and one to report on.
+
+They share no source. The packages are downloaded and unpacked, not installed.
+"""
+
+import gzip
+import json
+import random
+import string
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+DOCUMENT_CHARACTERS = 2000
+NOISE_CHARACTERS = 400_000
+
+
+class Source(NamedTuple):
+    package: str
+    pattern: str
+    characters: int
+
+
+# The last topic of each is the tiny one.
+SOURCES = {
+    "report": {
+        "perl_manual": Source("perl-doc", "usr/share/perl/*/pod/*.pod", 3_200_000),
+        "cpp": Source("libeigen3-dev", "usr/include/eigen3/Eigen/src/**/*.h", 1_600_000),
+        "spanish": Source("fortunes-es", "usr/share/games/fortunes/es/*.fortunes", 800_000),
+        "lisp": Source("emacs-el", "usr/share/emacs/*/lisp/*.el.gz", 400_000),
+        "english": Source("jargon-text", "usr/share/doc/jargon-text/jargon.txt.gz", 200_000),
+        "javascript": Source("libjs-jquery-ui", "usr/share/javascript/jquery-ui/ui/widgets/*[!n].js", 100_000),
+        "tiny": Source("base-files", "usr/share/common-licenses/GPL-3", 4000),
+    },
+    "tune": {
+        "vim_manual": Source("vim-runtime", "usr/share/vim/*/doc/*.txt", 2_400_000),
+        "tcl": Source("tcllib", "usr/share/tcltk/*/[a-m]*/*.tcl", 1_200_000),
+        "c_headers": Source("linux-libc-dev", "usr/include/linux/*.h", 600_000),
+        "german": Source("fortunes-de", "usr/share/games/fortunes/de/zitate", 300_000),
+        "vim_script": Source("vim-runtime", "usr/share/vim/*/autoload/*.vim", 150_000),
+        "italian": Source("fortunes-it", "usr/share/games/fortunes/it/italia", 80_000),
+        "tiny": Source("fortunes-de", "usr/share/games/fortunes/de/kuchen", 4000),
+    },
+}
+
+
+def _unpacked(package: str, work: Path) -> Path:
+    folder = work / "packages" / package
+    if not folder.is_dir():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        subprocess.run(["apt-get", "download", "-qq", package], cwd=folder.parent, check=True)
+        subprocess.run(["dpkg-deb", "-x", next(folder.parent.glob(f"{package}_*.deb")), folder], check=True)
+    return folder
+
+
+def _documents(source: Source, work: Path) -> list[str]:
+    documents = []
+    for path in sorted(_unpacked(source.package, work).glob(source.pattern)):
+        raw = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        text = raw.decode(errors="ignore")
+        documents += [text[start : start + DOCUMENT_CHARACTERS] for start in range(0, len(text), DOCUMENT_CHARACTERS)]
+    documents = [text for text in documents if len(text) == DOCUMENT_CHARACTERS]
+    return random.Random(0).sample(documents, source.characters // DOCUMENT_CHARACTERS)
+
+
+def build(name: str, work: Path) -> tuple[Path, Path]:
+    """The messy library, and the clean one: its six real topics alone."""
+    topics = {topic: _documents(source, work) for topic, source in SOURCES[name].items()}
+    rng, alphabet = random.Random(name), string.ascii_letters + string.digits + string.punctuation + " "
+    count = NOISE_CHARACTERS // DOCUMENT_CHARACTERS
+    topics["noise"] = ["".join(rng.choices(alphabet, k=DOCUMENT_CHARACTERS)) for _ in range(count)]
+    messy, clean = work / name / "messy", work / name / "clean"
+    for topic, documents in topics.items():
+        for folder in (messy,) if topic in ("noise", "tiny") else (messy, clean):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"{topic}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+    return messy, clean

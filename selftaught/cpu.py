@@ -1,0 +1,52 @@
+"""Two remedies for slow training on a CPU. Neither touches a run on an accelerator."""
+
+import ctypes
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_IMAGES = 16  # on one thread, torch hands a 1×1 convolution to oneDNN only from this batch size
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each step's activations to the kernel, only to fault them in again at the next step."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def _mkl_is_slow() -> bool:
+    """On AMD processors with AVX-512, MKL multiplies matrices at half the speed of oneDNN."""
+    with suppress(OSError):
+        wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+        return wide and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    return False
+
+
+MKL_IS_SLOW = _mkl_is_slow()
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """`F.linear`, by way of oneDNN's convolution where that is faster."""
+    rows = x.numel() // x.shape[-1]
+    if not (MKL_IS_SLOW and x.is_cpu and weight.dtype == torch.float32) or rows < 512 or rows % _IMAGES:
+        return F.linear(x, weight)
+    images = x.reshape(_IMAGES, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+    return F.conv2d(images, weight[:, :, None, None]).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+
+
+class Linear(nn.Linear):
+    """A linear layer without bias that multiplies through `linear`."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, bias=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return linear(x, self.weight)
