@@ -9,10 +9,8 @@ stopping a long run early would not show what fewer tokens can reach.
 
 import argparse
 import json
-import logging
 import multiprocessing
 import time
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -20,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from common import spread
 from lightning.pytorch import Trainer, seed_everything
 from mixing_libraries import build
 
@@ -51,8 +50,6 @@ def train(
     corpus: Path, tokenizer: Path, sampler: Sampler, replay: ParetoReplay | None, steps: int, seed: int
 ) -> dict[str, Any]:
     torch.set_num_threads(1)
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.simplefilter("ignore")
     seed_everything(seed, verbose=False)
     model = LanguageModel(
         Decoder(width=96, layers=2, heads=2), optimizer="muon", lr=0.01, warmup_steps=20, decay_fraction=0.6
@@ -102,13 +99,11 @@ def budget_to_reach(target: float, losses: dict[float, float]) -> float:
     return float(np.exp(np.interp(target, [losses[b] for b in budgets], np.log(budgets), left=np.nan, right=np.nan)))
 
 
-def spread(values: Any, form: str = ".3f") -> str:
-    return f"{np.mean(values):{form}} ± {np.std(values, ddof=1):{form.lstrip('+')}}"
-
-
 def report(results: dict[Arm, list[dict[str, Any]]]) -> None:
     losses = {arm: np.array([run["loss"] for run in runs]) for arm, runs in results.items()}
-    print("| Library | Sampler | Tokens | Loss | Against uniform | Noise, tiny | Probes | Seconds |\n" + "|---" * 8 + "|")
+    print(
+        "| Library | Sampler | Tokens | Loss | Against uniform | Noise, tiny | Probes | Seconds |\n" + "|---" * 8 + "|"
+    )
     for arm, runs in results.items():
         junk = [np.mean([run["shares"].get(name, 0) for run in runs]) for name in ("noise", "tiny")]
         cells = [

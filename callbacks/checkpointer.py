@@ -8,12 +8,6 @@ from lightning.pytorch.callbacks import Checkpoint, Timer
 from selftaught import checkpoints, loop
 from selftaught.errors import UserError
 from selftaught.metrics_file import MetricsFile, Row
-from selftaught.protocols import Budgeted
-
-
-def _finished(trainer: Trainer) -> bool:
-    data = trainer.datamodule  # type: ignore[attr-defined]
-    return isinstance(data, Budgeted) and data.finished
 
 
 class Checkpointer(Checkpoint):
@@ -41,7 +35,7 @@ class Checkpointer(Checkpoint):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoints.header(checkpoint).update(
-            module=type(pl_module).__name__, finished=_finished(trainer), metrics_row=dict(self.metrics.last_row)
+            module=type(pl_module).__name__, finished=loop.finished(trainer), metrics_row=dict(self.metrics.last_row)
         )
         # max_time then limits each start and not their sum, so the same command always makes progress.
         checkpoint["callbacks"].pop(Timer.__qualname__, None)
@@ -61,7 +55,7 @@ class Checkpointer(Checkpoint):
             self.metrics.rewind(self._restored_row)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        if not _finished(trainer):
+        if not loop.finished(trainer):
             self._hold_stop(trainer)
         if loop.ends_step(trainer) and not trainer.is_last_batch and not loop.validation_follows(trainer):
             self._settle(trainer, loop.unwritten_metrics(trainer) if loop.step_is_logged(trainer) else {})
@@ -92,7 +86,7 @@ class Checkpointer(Checkpoint):
     def _settle(self, trainer: Trainer, unwritten: dict[str, float]) -> None:
         """Save if a save is due, then let a held stop through."""
         step = trainer.global_step
-        stopping = self._pausing or _finished(trainer)
+        stopping = self._pausing or loop.finished(trainer)
         at_limit = 0 <= trainer.max_steps <= step or (
             self._at_epoch_end and trainer.current_epoch + 1 == trainer.max_epochs
         )
@@ -102,7 +96,7 @@ class Checkpointer(Checkpoint):
             self._save(trainer)
         if stopping:
             trainer.should_stop = True
-            if not _finished(trainer):
+            if not loop.finished(trainer):
                 # Lightning logs and validates once more on a stop, which an uninterrupted run would not do here.
                 self._muted = (trainer.log_every_n_steps, trainer.limit_val_batches)  # type: ignore[attr-defined]
                 trainer.log_every_n_steps = trainer.limit_val_batches = 0  # type: ignore[attr-defined]

@@ -29,7 +29,7 @@ class Progress(ProgressBar):
         if self._enabled:
             self._meter = self._stack.enter_context(Meter(title, start))
 
-    def _close(self, *args: Any) -> None:
+    def _close(self, *args: Any, **kwargs: Any) -> None:
         self._stack.close()
         self._meter = None
 

@@ -105,9 +105,9 @@ class Curriculum(Experience):
     def prepare_data(self) -> None:
         """Read and tokenise whatever the cache lacks."""
         trainer = self.attached
-        if self.has_checkpoint and self.run_dir and not hasattr(self, "tokenizer"):
-            if kept := saved_tokenizer(self.run_dir / "tokenizer"):
-                self.tokenizer = kept
+        resuming = self.has_checkpoint and not hasattr(self, "tokenizer")
+        if resuming and self.run_dir and (kept := saved_tokenizer(self.run_dir / "tokenizer")):
+            self.tokenizer = kept
         if self.streams or (trainer.state.fn == "predict" and hasattr(self, "tokenizer")):
             return
         corpus = Corpus(self.corpus, self.holdout)
@@ -160,6 +160,8 @@ class Curriculum(Experience):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         self.prepare_data()
+        if stage == "fit" and not self._held_out("validation", None):
+            self.attached.limit_val_batches = 0
         if stage == "fit" and self.run_dir and self.attached.is_global_zero:
             if not self.has_checkpoint:
                 self.tokenizer.save(self.run_dir / "tokenizer")
@@ -270,9 +272,7 @@ class Curriculum(Experience):
             raise UserError(f"The library has no {part} text: it is too small, or {part}_fraction is 0.")
         return batches
 
-    def val_dataloader(self) -> HeldOutBatches | list[Any]:
-        if self.attached.state.fn == "fit":
-            return self._held_out("validation", self.validation_tokens) or []
+    def val_dataloader(self) -> HeldOutBatches:
         return self._required("validation", self.validation_tokens)
 
     def test_dataloader(self) -> HeldOutBatches:
@@ -295,9 +295,10 @@ class Curriculum(Experience):
     def load_shared_state(self, state: dict[str, Any]) -> None:
         changed = sorted({name for name, _ in state["library"].items() ^ self._fingerprints.items()})
         if changed and not self.accept_changes:
+            names = ", ".join(changed[:10]) + ", ..." * (len(changed) > 10)
             raise UserError(
-                f"These topics have changed since the checkpoint: {', '.join(changed[:10])}{', ...' * (len(changed) > 10)}"
-                ". Restore them, set --data.accept_changes true to go on regardless, or start a new run with init_from."
+                f"These topics have changed since the checkpoint: {names}. Restore them, go on regardless with "
+                "--data.accept_changes true, or start a new run with --model.init_from."
             )
         self.sampler.load_state_dict(state["sampler"])
         self._windows = self.sampler.in_order(state["windows"], 0)

@@ -116,17 +116,13 @@ class LanguageModel(LightningModule):
         for weight in self.network.parameters():
             outer = id(weight) in embeddings or weight.ndim != 2 or len(weight) in (1, self.tokenizer.vocab_size)
             groups["vectors" if weight.ndim < 2 else "outer" if outer else "hidden"].append(weight)
-        optimizer = (Muon if self.optimizer == "muon" else torch.optim.AdamW)(
-            [
-                {"params": groups["hidden"], "muon": self.optimizer == "muon"},
-                {"params": groups["outer"]},
-                {"params": groups["vectors"], "weight_decay": 0.0},
-            ],
-            lr=self.lr,
-            betas=self.betas,
-            weight_decay=self.weight_decay,
-            foreach=True,
-        )
+        parameters: list[dict[str, Any]] = [
+            {"params": groups["hidden"], "muon": self.optimizer == "muon"},
+            {"params": groups["outer"]},
+            {"params": groups["vectors"], "weight_decay": 0.0},
+        ]
+        kind = Muon if self.optimizer == "muon" else torch.optim.AdamW
+        optimizer = kind(parameters, self.lr, self.betas, weight_decay=self.weight_decay, foreach=True)
         schedule = (self.warmup_steps, self.decay_fraction, self.source.total_steps)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _rate(step, *schedule))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}

@@ -12,7 +12,7 @@ from selftaught.text_files import is_damaged, open_text, read_text
 RECORD_LIMIT = 64 * 2**20
 """Characters in one record."""
 
-_CHUNK = 2**20
+_HEAD = _CHUNK = 2**20
 _SPACE = re.compile(r"[\s\ufeff]*")
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string is harmless
 _BAD_JSON = (ValueError, RecursionError)
@@ -48,20 +48,17 @@ def read_json(path: Path) -> Any:
 def read_records(path: Path) -> Iterator[Record | Broken]:
     """The records of a JSON Lines file, of a JSON array, or of indented objects that follow one another."""
     with open_text(path) as stream:
-        in_lines = _holds_lines(stream.read(_CHUNK))
+        in_lines = _holds_lines(stream.read(_HEAD))
     with open_text(path) as stream:
         yield from _from_lines(stream) if in_lines else _from_values(_Window(stream))
 
 
 def _holds_lines(head: str) -> bool:
-    first, _, rest = head.lstrip().partition("\n")
+    first, _, rest = (part.strip() for part in head.lstrip().partition("\n"))
     if not first.startswith("["):
-        return first.strip() != "{"
-    try:
-        json.loads(first)
-    except _BAD_JSON:
-        return re.match(r'\[\s*($|[{"\[])', first) is None
-    return bool(rest.strip())  # a whole array, then more: a stray line among records
+        return first != "{"
+    # An array's first line is all of it, or leads on to the next. Any other is a stray line among records.
+    return rest.startswith("{") and not first.endswith((",", "[", "{"))
 
 
 def _from_lines(stream: TextIO) -> Iterator[Record | Broken]:
@@ -88,6 +85,8 @@ class _Window:
         self.text = ""
         self.position = 0
         self.line = 1
+        self.column = 0
+        self.abandoned = False
 
     def _extend(self) -> bool:
         rest = self.text[self.position :]
@@ -98,6 +97,8 @@ class _Window:
 
     def move_to(self, position: int) -> None:
         self.line += self.text.count("\n", self.position, position)
+        line_end = self.text.rfind("\n", self.position, position)
+        self.column = self.column + position - self.position if line_end < 0 else position - line_end - 1
         self.position = position
 
     def peek(self) -> str:
@@ -109,37 +110,41 @@ class _Window:
 
     def skip(self, character: str) -> bool:
         found = self.peek() == character
-        self.position += found
+        self.move_to(self.position + found)
         return found
 
     def value(self) -> Record | Broken:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self.text, self.position)
-            except json.JSONDecodeError as error:
-                if self._extend():
+            except _BAD_JSON as error:
+                if isinstance(error, json.JSONDecodeError) and self._extend():
                     continue
-                self.move_to(error.pos)
-                raise
+                return self._pass_over(error)
             if end < len(self.text) or not self._extend():  # a number may go on in the next chunk
                 damaged = is_damaged(self.text[self.position : end])
                 record = Broken(self.line, "not valid UTF-8") if damaged else Record(self.line, value)
                 self.move_to(end)
                 return record
 
+    def _pass_over(self, error: Exception) -> Broken:
+        """Go on at the next line that opens an object and is indented no further than the broken value."""
+        following = re.compile(rf"\n[ \t]{{0,{min(self.column, 64)}}}\{{").search(self.text, self.position)
+        end = following.start() if following else len(self.text)
+        self.move_to(min(getattr(error, "pos", self.position), end))
+        broken = Broken(self.line, _reason(error) + ("" if following else "; the rest of the file was not read"))
+        self.move_to(end)
+        self.abandoned = following is None
+        return broken
+
 
 def _from_values(window: _Window) -> Iterator[Record | Broken]:
     in_array = False
-    while window.peek():
+    while not window.abandoned and window.peek():
         if window.skip("]" if in_array else "["):
             in_array = not in_array
-            continue
-        try:
+        else:
             yield window.value()
-        except _BAD_JSON as error:
-            # Without line ends between records, nothing marks where the next one begins.
-            yield Broken(window.line, f"{_reason(error)}; the rest of the file was not read")
-            return
-        window.skip(",")
-    if in_array:
+            window.skip(",")
+    if in_array and not window.abandoned:
         yield Broken(window.line, "the array is not closed; the file may be cut short")

@@ -15,9 +15,15 @@ def ends_step(trainer: Trainer) -> bool:
     return not trainer.fit_loop._should_accumulate()
 
 
+def finished(trainer: Trainer) -> bool:
+    """Whether the DataModule has handed out its last batch."""
+    return bool(getattr(trainer.datamodule, "finished", False))  # type: ignore[attr-defined]
+
+
 def step_is_logged(trainer: Trainer) -> bool:
-    """Whether the current batch belongs to an optimiser step that gets a row in the logs."""
-    return bool(trainer.loggers) and trainer._logger_connector.should_update_logs
+    """Whether the current optimiser step gets a row in the logs: one in `log_every_n_steps`, and the run's last."""
+    every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+    return bool(trainer.loggers and every) and ((logged_step(trainer) + 1) % every == 0 or finished(trainer))
 
 
 def logged_step(trainer: Trainer) -> int:

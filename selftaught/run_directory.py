@@ -99,7 +99,7 @@ class _Claim(Callback):
         if stage == "fit" and trainer.is_global_zero:
             self.run.claim()
 
-    def on_fit_end(self, *args: Any) -> None:
+    def on_fit_end(self, *args: Any, **kwargs: Any) -> None:
         self.run.release()
 
     on_exception = on_fit_end

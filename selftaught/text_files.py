@@ -25,7 +25,7 @@ _CONTROL = re.compile(r"[\x00-\x07\x0e-\x1a\x1c-\x1f]")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _BINARY_SIGNATURES = (b"%PDF-",)  # formats whose first kilobytes can pass for text
 _MARK_UNDECODABLE = "selftaught.mark"
-codecs.register_error(_MARK_UNDECODABLE, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_UNDECODABLE, lambda error: ("\udcff", error.end))
 
 
 class BinaryFileError(UserError):

@@ -66,11 +66,6 @@ def _split(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
         given, flags = parser.parse_known_args(arguments)
     except argparse.ArgumentError as error:
         raise UserError(str(error)) from error
-    for index, flag in enumerate(flags):
-        name, equals, value = flag.partition("=")
-        if name in ("--trainer.callbacks", "--trainer.logger"):
-            following = value if equals else "".join(flags[index + 1 : index + 2])
-            flags[index] = flag if following.lower() in ("true", "false", "null") else f"{name}+{equals}{value}"
     return given, flags
 
 
@@ -80,7 +75,6 @@ def _parse(command: str, layers: list[configs.Layer], flags: list[str], run_dir:
             "There is no recipe to run: give --config with one that `selftaught configs` lists, "
             "or --run_dir with an existing run."
         )
-    configs.stack_additions(layers)
     return Parsed(command, layers, flags, run_dir)
 
 
@@ -126,8 +120,8 @@ def _fit(command: str, given: argparse.Namespace, layers: list[configs.Layer], f
     if start is not None and stored.is_file():
         settings.require_unchanged(configs.read(stored), current, changeable, run_dir)
     resume = f"Resume it with: selftaught fit --run_dir {shlex.quote(str(run_dir))}"
-    if finished or (start is not None and 0 <= parsed.trainer.max_steps <= step):
-        if start == folder.by_step().get(step) and folder.last.resolve() != start.resolve() and is_first_rank():
+    if start is not None and (finished or 0 <= parsed.trainer.max_steps <= step):
+        if start == folder.newest() and folder.last.resolve() != start.resolve() and is_first_rank():
             folder.link_last(start)  # a kill came between the save and the link
         state = "has finished" if finished else "has reached max_steps"
         log.info("The run in %s %s, at step %d. There is nothing to do.", run_dir, state, step)
@@ -148,7 +142,9 @@ def _fit(command: str, given: argparse.Namespace, layers: list[configs.Layer], f
     if isinstance(parsed.datamodule, Budgeted) and not parsed.datamodule.finished:
         log.info("Paused at step %d. %s", parsed.trainer.global_step, resume)
     else:
-        log.info("Finished at step %d. Score it with: selftaught test --run_dir %s", parsed.trainer.global_step, run_dir)
+        log.info(
+            "Finished at step %d. Score it with: selftaught test --run_dir %s", parsed.trainer.global_step, run_dir
+        )
 
 
 def _is_recipe(layer: configs.Layer) -> bool:

@@ -1,4 +1,4 @@
-"""Bundled and users' config files: finding them, reading them, and stacking their loggers and callbacks."""
+"""Bundled and users' config files: finding, reading and listing them."""
 
 import difflib
 import os
@@ -12,7 +12,6 @@ from selftaught.errors import UserError
 from selftaught.text_files import read_text
 
 Layer = dict[str, Any]
-_ADDITIVE = ("callbacks", "logger")
 _VALUE_LIMIT = 100_000
 _DEPTH_LIMIT = 50
 
@@ -59,26 +58,6 @@ def _check_size(layer: Any, path: Path) -> None:
         if isinstance(value, dict | list):
             pending += [(each, depth + 1) for each in (value.values() if isinstance(value, dict) else value)]
     raise UserError(f"{path} is too large: the limits are {_VALUE_LIMIT:,} values and {_DEPTH_LIMIT} levels.")
-
-
-def stack_additions(layers: list[Layer]) -> None:
-    """Move every layer's loggers and callbacks to the last layer, where a plain list would replace the earlier ones.
-
-    A class that a later layer names again takes the place of the earlier entry, so that it can be set up differently.
-    """
-    stacked: dict[str, list[Any]] = {key: [] for key in _ADDITIVE}
-    for layer in layers:
-        trainer = layer["trainer"] if isinstance(layer.get("trainer"), dict) else {}
-        for key, entries in stacked.items():
-            for holder, name in ((trainer, key), (trainer, f"{key}+"), (layer, f"trainer.{key}")):
-                value = holder.pop(name, None)
-                added = value if isinstance(value, list) else [value] if isinstance(value, dict | str) else []
-                entries[:] = [each for each in entries if _class_name(each) not in map(_class_name, added)] + added
-    layers.append({"trainer": stacked})
-
-
-def _class_name(entry: Any) -> str:
-    return str(entry.get("class_path") if isinstance(entry, dict) else entry).rpartition(".")[2]
 
 
 def describe(names: list[str]) -> str:

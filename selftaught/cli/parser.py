@@ -1,8 +1,6 @@
 """LightningCLI with a run directory in place of its checkpoint and config handling."""
 
 import argparse
-import difflib
-import re
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,6 +15,8 @@ import selftaught.datamodules
 import selftaught.language
 import selftaught.lightning_modules  # noqa: F401
 from selftaught.cli.configs import Layer
+from selftaught.cli.parse_errors import explain
+from selftaught.cli.stacking import as_arguments
 from selftaught.errors import UserError
 from selftaught.run_directory import TRAINER_DEFAULTS, RunDirectory
 
@@ -32,13 +32,13 @@ class Parsed(LightningCLI):
     def __init__(self, command: str, layers: list[Layer], flags: list[str], run_dir: Path) -> None:
         self.command = command
         self.run_dir = run_dir
-        self._arguments = [f"--config={yaml.safe_dump(layer, sort_keys=False)}" for layer in layers if layer] + flags
+        self._arguments = as_arguments(layers, flags)
         try:
             super().__init__(
                 save_config_callback=None,
                 trainer_defaults=TRAINER_DEFAULTS | {"devices": 1},
                 seed_everything_default=0,
-                parser_kwargs={"prog": f"selftaught {command}", "description": None, "dump_header": None},
+                parser_kwargs={"prog": f"selftaught {command}", "description": None, "allow_abbrev": False},
                 parser_class=_Parser,
                 run=False,
                 auto_configure_optimizers=False,
@@ -58,7 +58,7 @@ class Parsed(LightningCLI):
         try:
             self.config = parser.parse_args(self._arguments)
         except argparse.ArgumentError as error:
-            raise UserError(_plain(str(error), parser)) from None
+            raise UserError(explain(str(error), parser)) from None
 
     def instantiate_classes(self) -> None:
         """`{run_dir}` in a logger's or a callback's settings stands for the run's directory, wherever it is moved."""
@@ -86,7 +86,3 @@ def _innermost(error: BaseException) -> str:
     while not isinstance(error, UserError) and error.__cause__ is not None:
         error = error.__cause__
     return str(error)
-
-
-def _plain(message: str, parser: LightningArgumentParser) -> str:
-    return message

@@ -27,7 +27,7 @@ def _flatten(value: Any, key: str = "") -> dict[str, Any]:
     """Settings under the names that the command line knows them by."""
     if not isinstance(value, dict):
         return {key: value}
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, inner in value.items():
         flat |= _flatten(inner, key if name in ("init_args", "class_path") else f"{key}.{name}".lstrip("."))
     return flat

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from selftaught.errors import UserError
 from selftaught.language.networks.base import Network
-from selftaught.language.tokenizer import JSON_FILE, Tokenizer
 from selftaught.language.sentencepiece_export import as_tokenizer_json
+from selftaught.language.tokenizer import JSON_FILE, Tokenizer
 
 
 def export_network(network: Network, tokenizer: Tokenizer, folder: Path) -> None:

@@ -36,7 +36,9 @@ class Holdout:
             for pieces in _tables(shards):
                 yield pieces["bytes"][:, None].astype(np.int64) * (_parts(pieces, limits)[:, None] <= [0, 1])
             return
-        test = min(int(total * (1 - self.test_fraction)), total - enough * (self.test_fraction > 0))
+        test = (
+            min(int(total * (1 - self.test_fraction)), total - enough * (self.test_fraction > 0)) if enough else total
+        )
         validation = test - max(int(total * self.validation_fraction), enough * (self.validation_fraction > 0))
         before = 0
         for pieces in _tables(shards):

@@ -1,12 +1,12 @@
 """The default sampler: train most where the held-out loss is still falling.
 
-If a topic's loss follows a power law in its tokens, the mean loss over topics is lowest when each topic's share is
-proportional to its fall in loss per doubling of training. That is ADO's preference (Jiang et al., arXiv 2410.11820).
-This departs from ADO in three ways:
+The idea is ADO's (Jiang et al., arXiv 2410.11820): prefer topics whose loss can still be reduced. The departures:
 
-- The fall is read from fixed held-out probes, not fitted to training losses, so memorising earns nothing.
+- Progress is read from fixed held-out probes, not fitted to training losses, so memorising earns nothing.
 - Only a new best counts. Noise that is forgotten and learned again earns nothing either.
-- A topic's preference fades with each pass over its text, because its probe also gains from the other topics.
+- Weight stops growing once progress is clear. Progress follows weight, so weight in proportion to progress starves
+  whichever topics fall behind first.
+- A topic's weight fades after several passes over its text, because its probe also gains from the other topics.
 """
 
 from collections.abc import Sequence
@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from selftaught.errors import UserError, require_at_least, require_fraction
+from selftaught.errors import require_at_least, require_fraction
 from selftaught.language.samplers import Sampler, TopicFacts
 
+_SPAN = 8  # progress is the fall in loss since an eighth of the tokens so far
 _PROBE_GROWTH = 1.1  # progress is measured in log time, so probes can thin out
 
 
@@ -26,7 +27,8 @@ class LearningProgress(Sampler):
     Args:
         probe_tokens: Held-out tokens of each topic in a probe.
         probe_budget: The most tokens that probes may score, as a share of the tokens trained on.
-        sharpness: The power of progress in a topic's weight. 0 ignores progress.
+        saturation: The share of the topics' mean progress that earns a full weight. Below it, weight falls with the
+            square of progress.
         passes: The number of passes over a topic's text at which its weight is halved.
         floor: The share of rows that is spread evenly, so that no topic is dropped for good.
     """
@@ -35,18 +37,16 @@ class LearningProgress(Sampler):
         self,
         probe_tokens: int = 512,
         probe_budget: float = 0.08,
-        sharpness: float = 1.0,
-        passes: float = 4.0,
-        floor: float = 0.02,
+        saturation: float = 0.4,
+        passes: float = 6.0,
+        floor: float = 0.01,
     ) -> None:
         require_at_least(1, probe_tokens=probe_tokens)
-        require_at_least(0, sharpness=sharpness, probe_budget=probe_budget, passes=passes)
+        require_at_least(0.001, saturation=saturation, probe_budget=probe_budget, passes=passes)
         require_fraction(floor=floor)
-        if passes == 0:
-            raise UserError("passes is 0; set it above 0.")
         self.probe_tokens = probe_tokens
         self.probe_budget = probe_budget
-        self.sharpness = sharpness
+        self.saturation = saturation
         self.passes = passes
         self.floor = floor
 
@@ -66,7 +66,7 @@ class LearningProgress(Sampler):
     def observe_probe(self, losses: np.ndarray) -> None:
         trained = int(self.rows.sum()) * self.context
         self._history.append((trained, np.fmin(losses, self._history[-1][1]) if self._history else losses))
-        while len(self._history) > 2 and self._history[1][0] <= trained / 2:
+        while len(self._history) > 2 and self._history[1][0] <= trained / _SPAN:
             del self._history[0]
         self._prefer()
 
@@ -75,13 +75,13 @@ class LearningProgress(Sampler):
         known = np.isfinite(progress)
         if known.any() and progress[known].max() > 0:
             typical = progress[known].mean()
-            self._preference = (np.where(known, progress, typical) / typical) ** self.sharpness
+            self._preference = np.minimum(1, np.where(known, progress, np.inf) / (self.saturation * typical)) ** 2
         else:
             self._preference = np.ones(len(self.topics))
 
     def weights(self) -> np.ndarray:
         passes = self.rows * self.context / self._sizes
-        preference = self._preference / (1 + (passes / self.passes) ** 2)
+        preference = self._preference / (1 + (passes / self.passes) ** 4)
         return (1 - self.floor) * preference / preference.sum() + self.floor / len(self.topics)
 
     def state_dict(self) -> dict[str, Any]:

@@ -22,6 +22,7 @@ def as_tokenizer_json(tokenizer: Tokenizer) -> Tokenizer:
     ids = {piece.piece: index for index, piece in enumerate(proto.pieces)}
     unknown = next(piece.piece for piece in proto.pieces if piece.type == kinds.UNKNOWN)
     symbols = sorted((piece.piece for piece in proto.pieces if piece.type == kinds.USER_DEFINED), key=len, reverse=True)
+    model: models.Model
     if trainer.model_type == TrainerSpec.UNIGRAM:
         scored = [(piece.piece, piece.score) for piece in proto.pieces]
         model = models.Unigram(scored, ids[unknown], trainer.byte_fallback)
@@ -34,11 +35,15 @@ def as_tokenizer_json(tokenizer: Tokenizer) -> Tokenizer:
     else:
         raise UserError("A word-level SentencePiece model cannot be exported; use a BPE or unigram one.")
 
-    steps = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
+    steps: list[normalizers.Normalizer] = []
+    if rules.precompiled_charsmap:
+        steps += [normalizers.Precompiled(rules.precompiled_charsmap)]
     if rules.remove_extra_whitespaces:
         steps += [normalizers.Replace(tokenizers.Regex(r"\A +| +\z"), "")]
         steps += [normalizers.Replace(tokenizers.Regex(" {2,}"), " ")]
-    steps += [normalizers.Prepend(_SPACE)] * rules.add_dummy_prefix + [normalizers.Replace(" ", _SPACE)]
+    if rules.add_dummy_prefix:
+        steps += [normalizers.Prepend(_SPACE)]
+    steps += [normalizers.Replace(" ", _SPACE)]
     converted = tokenizers.Tokenizer(model)
     converted.normalizer = normalizers.Sequence(steps)
     if symbols and trainer.model_type != TrainerSpec.UNIGRAM:

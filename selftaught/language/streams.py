@@ -51,7 +51,7 @@ class Stream:
         return self.read(int(shift * len(self)) + place * stride % windows * context, context + 1)
 
     def window_starts(self, context: int, limit: int | None) -> Sequence[int]:
-        """Windows that predict each token once or, past `limit` tokens, evenly spread ones that predict about so many."""
+        """Windows that predict each token once, or evenly spread ones that predict about `limit` tokens."""
         starts = range(0, len(self) - 1, context)
         wanted = len(starts) if limit is None else -(-limit // context)
         return starts if wanted >= len(starts) else [starts[index * len(starts) // wanted] for index in range(wanted)]

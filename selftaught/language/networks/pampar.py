@@ -150,6 +150,8 @@ class PamparNetwork(Network):
         active = torch.ones_like(tokens, dtype=torch.bool)
         levels_run = torch.zeros_like(tokens)
         exit_logits, guesses = [], []
+        offset = int(torch.randint(min(_EXIT_STRIDE, tokens.shape[1]), ())) if self.training else 0
+        sampled = (slice(None), slice(offset, None, _EXIT_STRIDE))
         for index, level in enumerate(self.levels):
             past = cache.levels[index] if cache else None
             # Only decoding skips work: in a batch, sharded ranks must all run every level.
@@ -170,7 +172,6 @@ class PamparNetwork(Network):
                 if index + 1 >= _LEVELS_BEFORE_EXIT:
                     active = active & (exit_logit.sigmoid() <= threshold)
             if self.training:
-                sampled = (slice(None), slice((tokens.shape[1] - 1) % _EXIT_STRIDE, None, _EXIT_STRIDE))
                 exit_logits.append(exit_logit[sampled])
                 with torch.no_grad():
                     guesses.append(self._logits(streams[sampled], gates[sampled]).argmax(-1))

@@ -43,7 +43,7 @@ class Pretrained(Architecture):
                 "Set tokenizer to the one that the model was trained with."
             )
         if self.gradient_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.activation_checkpointing_enable()
         return PretrainedNetwork(model).train()
 
 
@@ -63,7 +63,7 @@ class PretrainedNetwork(Network):
             # The first pass, and every pass of a model that keeps no keys and values.
             output = self.model(input_ids=seen, use_cache=True)
         else:
-            output = self.model(input_ids=tokens, past_key_values=past, use_cache=True)
+            output = self.model(input_ids=tokens, cache=past, use_cache=True)
         cache.update(tokens=seen, past=output.get("past_key_values"))
         return Output(output.logits[:, -tokens.shape[1] :])
 

@@ -1,0 +1,77 @@
+"""How config layers and flags combine, where jsonargparse alone would surprise."""
+
+from contextlib import suppress
+from typing import Any
+
+import yaml
+
+from selftaught.cli.configs import Layer
+
+_ADDITIVE = ("callbacks", "logger")
+_TEXT_FLAGS = ("--data.prompt", "--data.corpus")
+
+
+def as_arguments(layers: list[Layer], flags: list[str]) -> list[str]:
+    """The command line for jsonargparse: each layer in turn, and then the flags, which therefore win."""
+    classes: dict[str, str] = {}
+    layers = [_mark_new_classes(layer, "", classes) for layer in layers]
+    layers.append({"trainer": _stack_additions(layers)})
+    arguments = [f"--config={yaml.safe_dump(layer, sort_keys=False)}" for layer in layers if layer]
+    pending = flags[::-1]
+    while pending:
+        name, equals, value = (flag := pending.pop()).partition("=")
+        if not name.startswith("--") or not (equals or (pending and not pending[-1].startswith("--"))):
+            arguments.append(flag)
+        else:
+            arguments.append(_flag(name, value if equals else pending.pop(), classes))
+    return arguments
+
+
+def _flag(name: str, value: str, classes: dict[str, str]) -> str:
+    key = name.removeprefix("--").replace(".init_args", "")
+    if f"--{key}" in _TEXT_FLAGS:  # as a flag, `f(x): # y` would be read as YAML
+        return "--config=" + yaml.safe_dump({"data": {key.removeprefix("data."): value}}, default_style='"')
+    if key.removeprefix("trainer.") in _ADDITIVE and value.lower() not in ("true", "false", "null"):
+        return f"{name}+={value}"
+    with suppress(yaml.YAMLError):
+        if key in classes and _is_new_class(key, yaml.safe_load(value), classes):
+            return f"{name}:discard={value}"
+    return f"{name}={value}"
+
+
+def _class_name(entry: Any) -> str:
+    return str(entry.get("class_path") if isinstance(entry, dict) else entry).rpartition(".")[2]
+
+
+def _is_new_class(key: str, value: Any, classes: dict[str, str]) -> bool:
+    """Whether `value` names another class for `key` than the one in `classes`, which it then replaces."""
+    if not (isinstance(value, dict) and "class_path" in value) and not (isinstance(value, str) and key in classes):
+        return False
+    before, classes[key] = classes.get(key), _class_name(value)
+    return before not in (None, classes[key])
+
+
+def _mark_new_classes(value: Any, key: str, classes: dict[str, str]) -> Any:
+    """A new class starts from its own defaults. Otherwise Pampar would inherit the width of the recipe's Decoder."""
+    if _is_new_class(key, value, classes):
+        value = {**(value if isinstance(value, dict) else {"class_path": value}), "prior_init_args": "discard"}
+    if not isinstance(value, dict):
+        return value
+    keys = {name: key if name == "init_args" else f"{key}.{name}".lstrip(".") for name in value}
+    return {name: _mark_new_classes(inner, keys[name], classes) for name, inner in value.items()}
+
+
+def _stack_additions(layers: list[Layer]) -> dict[str, list[Any]]:
+    """Take every layer's loggers and callbacks out, and join them: a plain list would replace the earlier ones.
+
+    A class that a later layer names again takes the place of the earlier entry, so that it can be set up differently.
+    """
+    stacked: dict[str, list[Any]] = {key: [] for key in _ADDITIVE}
+    for layer in layers:
+        trainer = layer["trainer"] if isinstance(layer.get("trainer"), dict) else {}
+        for key, entries in stacked.items():
+            for holder, name in ((trainer, key), (trainer, f"{key}+"), (layer, f"trainer.{key}")):
+                value = holder.pop(name, None)
+                added = value if isinstance(value, list) else [value] if isinstance(value, dict | str) else []
+                entries[:] = [each for each in entries if _class_name(each) not in map(_class_name, added)] + added
+    return stacked

@@ -1,0 +1,98 @@
+import json
+import os
+import random
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from hypothesis import HealthCheck, settings
+from support import TINY, Result
+
+from selftaught.cli.main import main
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+os.environ.update(
+    OMP_NUM_THREADS="1",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+    PYTHONPATH=str(Path(__file__).parent),
+)
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own working directory and cache, and leaves the environment as it was."""
+    before = dict(os.environ)
+    os.environ["SELFTAUGHT_CACHE"] = str(tmp_path / "cache")
+    monkeypatch.chdir(tmp_path)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture
+def library(tmp_path):
+    """Three topics of many documents each."""
+    rng = random.Random(0)
+    words = ["red", "green", "año", "apple", "river", "stone", "jumps", "over", "under", "the", "and", "seven"]
+    makers = {
+        "code": lambda: "".join(f"def {w}(x: int) -> int:\n    return x + {rng.randrange(99)}\n" for w in pick(4)),
+        "prose": lambda: " ".join(pick(40)) + ".",
+        "sums": lambda: "\n".join(f"{a} + {a % 7} = {a + a % 7}" for a in rng.sample(range(500), 12)),
+    }
+
+    def pick(count):
+        return rng.choices(words, k=count)
+
+    folder = tmp_path / "library"
+    folder.mkdir()
+    for name, make in makers.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps({"text": make()}) + "\n" for _ in range(60)))
+    return folder
+
+
+@pytest.fixture
+def fit(tmp_path, library):
+    """The arguments of a tiny run with dropout, accumulation, probes, replay and validation all on."""
+    (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(TINY))
+    return ["fit", "--config", "curriculum", "--config", "tiny.yaml", "--data.corpus", library.name]
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd):
+    """Runs the real entry point in this process."""
+
+    def run(*arguments, status=0):
+        capfd.readouterr()
+        monkeypatch.setattr(sys, "argv", ["selftaught", *map(str, arguments)])
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        try:
+            main()
+            code = 0
+        except SystemExit as stop:
+            code = stop.code
+        result = Result(code, *capfd.readouterr())
+        assert result.status == status, result.err
+        return result
+
+    return run
+
+
+@pytest.fixture
+def shakespeare():
+    if not (folder := os.environ.get("SELFTAUGHT_DATA")):
+        pytest.skip("SELFTAUGHT_DATA does not name the folder that holds tinyshakespeare.txt")
+    return Path(folder) / "tinyshakespeare.txt"

@@ -1,0 +1,158 @@
+"""Helpers that tests share, and classes that they load by class path in other processes."""
+
+import csv
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+
+from selftaught.datamodules import Experience
+
+TINY = {
+    "model": {
+        "network": {"class_path": "Decoder", "init_args": {"width": 16, "layers": 1, "heads": 2, "dropout": 0.1}},
+        "warmup_steps": 2,
+        "max_new_tokens": 12,
+    },
+    "data": {
+        "vocab_size": 300,
+        "context": 16,
+        "batch_size": 3,
+        "total_steps": 24,
+        "validation_tokens": 64,
+        "sampler": {"class_path": "LearningProgress", "init_args": {"probe_tokens": 16, "probe_budget": 0.5}},
+        "replay": {"class_path": "ParetoReplay", "init_args": {"capacity": 8, "every": 5}},
+    },
+    "checkpoint": {"every_n_train_steps": 3},
+    "trainer": {"accelerator": "cpu", "accumulate_grad_batches": 2, "log_every_n_steps": 2, "val_check_interval": 12},
+}
+TWO_RANKS = ["--config", "ddp", "--trainer.devices", "2"]
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@contextmanager
+def started(*arguments):
+    """The command in a process group of its own, of which nothing outlives the block."""
+    command = [sys.executable, "-m", "selftaught", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def spawn(*arguments, status=0):
+    """Every rank holds the pipes, so a rank that hangs fails the test."""
+    with started(*arguments) as process:
+        out, err = process.communicate(timeout=240)
+    assert process.returncode == status, err
+    return Result(process.returncode, out, err)
+
+
+def checkpoint_of(run_dir):
+    return torch.load(Path(run_dir) / "checkpoints" / "last.ckpt", weights_only=True)
+
+
+def rows_of(run_dir):
+    """metrics.csv without the columns that read the clock."""
+    with (Path(run_dir) / "metrics.csv").open(newline="") as file:
+        return [{k: v for k, v in row.items() if not k.startswith("throughput/")} for row in csv.DictReader(file)]
+
+
+def same_weights(first, second):
+    one, other = checkpoint_of(first)["state_dict"], checkpoint_of(second)["state_dict"]
+    return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)
+
+
+def assert_same_run(first, second):
+    assert same_weights(first, second)
+    assert rows_of(first) == rows_of(second)
+    steps = [int(row["step"]) for row in rows_of(first)]
+    assert steps == sorted(set(steps))
+    assert steps[-1] == checkpoint_of(first)["global_step"]
+
+
+class Fault(Callback):
+    """Makes `FAULT`, "what:where:step:rank", happen. It comes from the environment so that the command is the same."""
+
+    def happen(self, where, trainer, module):
+        what, *place = os.environ.get("FAULT", "").split(":")
+        if place != [where, str(trainer.global_step), str(trainer.global_rank)]:
+            return
+        if what == "nan":
+            next(module.parameters()).data[-1] = float("nan")
+        else:
+            os.kill(os.getpid(), signal.Signals[what])
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        self.happen("accumulating" if batch_idx % trainer.accumulate_grad_batches else "start", trainer, pl_module)
+
+    def on_validation_batch_end(self, trainer, pl_module, *args):
+        self.happen("validating", trainer, pl_module)
+
+    def on_save_checkpoint(self, trainer, pl_module, checkpoint):
+        self.happen("saving", trainer, pl_module)
+
+    def on_train_start(self, trainer, pl_module):
+        folder = trainer.checkpoint_callback.folder
+        publish, link_last = folder.publish, folder.link_last
+        folder.publish = lambda *args: self.happen("staged", trainer, pl_module) or publish(*args)
+        folder.link_last = lambda *args: self.happen("renamed", trainer, pl_module) or link_last(*args)
+
+
+class Walk(Experience):
+    """The smallest self-feeding DataModule: each loss moves the next batch."""
+
+    def __init__(self, total_steps=12):
+        super().__init__(total_steps)
+        self.position = 0.0
+
+    def next_batch(self, rng):
+        return torch.tensor(rng.normal(self.position, size=(4, 2)), dtype=torch.float32)
+
+    def rank_state(self):
+        return {"position": self.position}
+
+    def load_rank_state(self, state):
+        self.position = state["position"]
+
+    def val_dataloader(self):
+        return torch.utils.data.DataLoader(torch.ones(4, 2), batch_size=2)
+
+
+class Regressor(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+
+    def loss(self, batch):
+        dropped = torch.nn.functional.dropout(batch, 0.2, self.training and self.trainer.datamodule is not None)
+        return (self.layer(dropped) - 1).square().mean()
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        if isinstance(self.trainer.datamodule, Walk):
+            self.trainer.datamodule.position = float(loss.detach().tanh())
+        self.log("train/loss", loss)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val/loss", self.loss(batch))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), 0.05)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}

@@ -1,0 +1,44 @@
+import csv
+import uuid
+from pathlib import Path
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from selftaught.metrics_file import MetricsFile
+
+NAMES = st.sampled_from(["a", "b", 'loss/x,"y"', "loss/año\nz"])
+ENTRIES = st.lists(st.tuples(st.integers(0, 2), st.dictionaries(NAMES, st.floats(), min_size=1)), max_size=8)
+
+
+def write(log, entries, step=0):
+    for advance, metrics in entries:
+        step += advance
+        log.log_metrics(metrics, step)
+    return step
+
+
+@given(before=ENTRIES, lost=ENTRIES, after=ENTRIES, cut=st.integers(0, 30))
+def test_rewinding_forgets_all_that_followed_the_checkpoint(before, lost, after, cut):
+    whole, killed = (MetricsFile(Path(f"{uuid.uuid4().hex}.csv")) for _ in range(2))
+    whole.rewind({})
+    write(whole, before + after)
+
+    killed.rewind({})
+    step = write(killed, before)
+    row = dict(killed.last_row)
+    write(killed, lost, step)
+    with killed.path.open("ab") as file:
+        file.write(b'99,0.5,"half a row and more than that'[:cut])
+    resumed = MetricsFile(killed.path)
+    resumed.rewind(row)
+    write(resumed, after, step)
+    assert resumed.path.read_bytes() == whole.path.read_bytes()
+
+
+def test_one_row_per_step_with_columns_added_as_they_come():
+    log = MetricsFile(Path("metrics.csv"))
+    log.rewind({})
+    write(log, [(0, {"b": 0.25}), (1, {"b": 3e9}), (0, {"a,x": 2})])
+    with log.path.open() as file:
+        assert list(csv.reader(file)) == [["step", "a,x", "b"], ["1", "", "0.25"], ["2", "2", "3000000000"]]

@@ -1,0 +1,196 @@
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from selftaught import UserError, cpu
+from selftaught.language import Decoder, Pampar, Pretrained
+from selftaught.language.generation import continue_text
+from selftaught.language.networks.pampar import PamparNetwork
+from selftaught.language.networks.zones import classify, zone_table
+from selftaught.language.tokenizer_training import train_bpe, train_characters
+from selftaught.muon import Muon, orthogonalise
+
+TOKENIZER = train_characters([], 300)
+PAMPAR = Pampar(width=32, levels=4, heads=4, kv_heads=2, hidden=32, lateral_width=8)
+ARCHITECTURES = {
+    "decoder": Decoder(width=32, layers=2, heads=4, kv_heads=2, dropout=0.1),
+    "pampar": PAMPAR,
+    "pampar with early exit": replace(PAMPAR, exit_threshold=0.5),
+    "pretrained": Pretrained("./gpt2"),
+}
+
+
+def build(architecture):
+    """With random weights throughout: the zeros that networks start with would hide a leak."""
+    torch.manual_seed(0)
+    if isinstance(architecture, Pretrained):
+        config = transformers.GPT2Config(vocab_size=260, n_positions=64, n_embd=32, n_layer=2, n_head=2)
+        transformers.GPT2LMHeadModel(config).save_pretrained("gpt2")
+    network = architecture.build(TOKENIZER, 64)
+    for weight in network.parameters():
+        weight.data += 0.2 * torch.randn_like(weight)
+    return network.eval()
+
+
+def tokens(rows=3, length=48, seed=1):
+    return torch.randint(TOKENIZER.vocab_size, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_no_network_sees_future_tokens_or_other_rows(name, training):
+    network, before, after = build(ARCHITECTURES[name]).train(training), tokens(), tokens(seed=2)
+    after[0, :20] = before[0, :20]
+    logits = []
+    for batch in (before, after):
+        torch.manual_seed(0)
+        logits.append(network(batch).logits)
+    assert torch.equal(logits[0][0, :20], logits[1][0, :20])
+    assert not torch.allclose(logits[0][0, 20], logits[1][0, 20])
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_cached_decoding_equals_the_full_pass(name, rows):
+    network, batch = build(ARCHITECTURES[name]), tokens(rows)
+    cache = network.new_cache()
+    parts = [network(part, cache).logits for part in batch.split([5, 1, 4] + [1] * 38, dim=1)]
+    torch.testing.assert_close(torch.cat(parts, dim=1), network(batch).logits, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["decoder", "pampar", "pretrained"])
+def test_gradient_checkpointing_changes_no_gradient_and_every_weight_has_one(name):
+    gradients = []
+    for checkpointing in (False, True):
+        network = build(replace(ARCHITECTURES[name], gradient_checkpointing=checkpointing)).train()
+        output = network(tokens())
+        (output.logits.square().mean() + (output.auxiliary_loss or 0)).backward()
+        gradients.append({key: weight.grad for key, weight in network.named_parameters()})
+    torch.testing.assert_close(*gradients)
+    assert [key for key, gradient in gradients[0].items() if not gradient.any()] == []
+
+
+@pytest.mark.parametrize(("preset", "count"), [("v3", 62_618_660), ("small", 40_170_656), ("large", 93_675_432)])
+def test_pampar_has_the_originals_parameter_counts(preset, count):
+    with torch.device("meta"):
+        network = PamparNetwork(Pampar(preset), torch.zeros(48_000, 52, dtype=torch.uint8))
+    assert sum(weight.numel() for weight in network.parameters()) == count
+
+
+def test_pampar_starts_with_idle_modulators_and_evaluates_as_it_trains():
+    fresh = PAMPAR.build(TOKENIZER, 64)
+    assert not any(modulator[2].weight.any() for level in fresh.levels for modulator in level.modulators)
+    network = build(replace(PAMPAR, dropout=0.0))
+    network.embedding.weight.data *= 1000
+    assert torch.equal(network(tokens()).logits, network.train()(tokens()).logits)
+
+
+def test_pampar_learns_to_leave_early_without_changing_its_answers():
+    torch.manual_seed(0)
+    network = replace(PAMPAR, dropout=0.0, gradient_checkpointing=False, exit_threshold=0.9).build(TOKENIZER, 64)
+    text = torch.tensor(TOKENIZER.encode("abcdefghij" * 5)).unfold(0, 33, 1)[:10]
+    assert network.eval()(text).statistics["exit_level"] == 4
+    optimizer = torch.optim.Adam(network.train().parameters(), 0.01)
+    for _ in range(150):
+        output = network(text[:, :-1])
+        optimizer.zero_grad()
+        (F.cross_entropy(output.logits.flatten(0, 1), text[:, 1:].flatten()) + output.auxiliary_loss).backward()
+        optimizer.step()
+    output = network.eval()(text[:, :-1])
+    assert 2 <= output.statistics["exit_level"] < 2.5
+    assert torch.equal(output.logits.argmax(-1), text[:, 1:])
+
+
+def test_the_exit_loss_trains_the_exit_heads_alone():
+    network = build(PAMPAR).train()
+    network(tokens()).auxiliary_loss.backward()
+    trained = [name for name, weight in network.named_parameters() if weight.grad is not None and weight.grad.any()]
+    assert trained == [f"levels.{index}.exit_head.weight" for index in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    {
+        "": (49, 0.5),
+        "\n": (48, 1),
+        "    ": (47, 1),
+        " ": (49, 0.8),
+        " def": (1, 1),
+        "SELECT": (10, 1),
+        "from": (52, 1),
+        "__eq__": (30, 0.95),
+        "format!": (29, 0.9),
+        "0xFF": (21, 0.95),
+        "2.5e3": (22, 0.95),
+        "f'a": (23, 0.9),
+        "$HOME": (16, 0.85),
+        "@wraps": (29, 0.7),
+        "MAX_SIZE": (18, 0.7),
+        "Parser": (18, 0.85),
+        "top_k": (16, 0.6),
+        "word": (16, 0.5),
+        "):": (16, 0.3),
+    }.items(),
+)
+def test_zones(text, expected):
+    assert classify(text) == expected
+
+
+def test_the_zone_table_is_filled_from_the_tokenizer():
+    tokenizer = train_bpe(["x return y return"] * 9, 300)
+    table, (token,) = zone_table(tokenizer), tokenizer.encode(" return")
+    assert (table > 0).sum(1).eq(1).all()
+    assert table[token, 3] == 255
+
+
+def test_a_tokenizer_of_another_size_and_an_overlong_context_are_refused():
+    with pytest.raises(UserError, match=r"257 tokens.*48,000"):
+        Pampar(vocab_size=48_000).build(TOKENIZER, 64)
+    with pytest.raises(UserError, match="at most 4,096"):
+        Pampar().build(TOKENIZER, 5000)
+
+
+def test_generation_runs_past_the_context_and_stops_at_the_end_token():
+    network, options = build(ARCHITECTURES["pretrained"]), {"context": 64, "temperature": 0, "top_k": None}
+    favourite, lengths = [ord("x") + 1], []
+
+    def steer(module, inputs, output):
+        lengths.append(inputs[0].shape[1])
+        output.logits[..., favourite[0]] = 1e9
+
+    network.register_forward_hook(steer)
+    assert continue_text(network, TOKENIZER, "p" * 99, max_new_tokens=80, **options) == "p" * 99 + "x" * 80
+    assert lengths.count(1) > 70
+    favourite[0] = TOKENIZER.end_id
+    assert continue_text(network, TOKENIZER, "p", max_new_tokens=80, **options) == "p"
+
+
+def test_the_convolution_path_is_a_linear_layer(monkeypatch):
+    monkeypatch.setattr(cpu, "MKL_IS_SLOW", True)
+    x, weight = torch.randn(4, 128, 24, requires_grad=True), torch.randn(8, 24, requires_grad=True)
+    results = [(y := f(x, weight), *torch.autograd.grad(y.sin().mean(), (x, weight))) for f in (cpu.linear, F.linear)]
+    torch.testing.assert_close(*results)
+    assert "Linear" not in results[0][0].grad_fn.name()
+
+
+@pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
+def test_muon_follows_torchs_muon_on_matrices_and_adamw_elsewhere(shape):
+    torch.manual_seed(0)
+    assert torch.linalg.svdvals(orthogonalise(torch.randn(2, *shape))).sub(1).abs().max() < 0.35
+    ours, theirs = ([torch.ones(size, requires_grad=True) for size in (shape, (5,))] for _ in range(2))
+    shared = {"lr": 0.1, "weight_decay": 0.1}
+    optimizers = [
+        Muon([{"params": ours[:1], "muon": True}, {"params": ours[1:]}], **shared),
+        torch.optim.Muon(theirs[:1], momentum=0.9, adjust_lr_fn="match_rms_adamw", **shared),
+        torch.optim.AdamW(theirs[1:], **shared),
+    ]
+    for _ in range(4):
+        for one, other in zip(ours, theirs, strict=True):
+            one.grad = other.grad = torch.randn_like(one)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours[0], theirs[0], atol=5e-3, rtol=0)
+    assert torch.equal(ours[1], theirs[1])
