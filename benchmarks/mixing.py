@@ -24,6 +24,7 @@ from mixing_libraries import build
 
 from selftaught.datamodules import Curriculum
 from selftaught.language import Curiosity, Decoder, LearningProgress, ParetoReplay, Proportional, Sampler, Uniform
+from selftaught.language.batches import TextBatch
 from selftaught.language.corpus import Corpus
 from selftaught.language.holdout import Holdout
 from selftaught.lightning_modules import LanguageModel
@@ -46,12 +47,22 @@ class Arm(NamedTuple):
     budget: float = 1.0
 
 
+class TimedModel(LanguageModel):
+    probe_seconds = 0.0
+
+    def score(self, batch: TextBatch) -> torch.Tensor:
+        began = time.perf_counter()
+        sums = super().score(batch)
+        self.probe_seconds += time.perf_counter() - began
+        return sums
+
+
 def train(
     corpus: Path, tokenizer: Path, sampler: Sampler, replay: ParetoReplay | None, steps: int, seed: int
 ) -> dict[str, Any]:
     torch.set_num_threads(1)
     seed_everything(seed, verbose=False)
-    model = LanguageModel(
+    model = TimedModel(
         Decoder(width=96, layers=2, heads=2), optimizer="muon", lr=0.01, warmup_steps=20, decay_fraction=0.6
     )
     data = Curriculum(
@@ -78,7 +89,7 @@ def train(
         "losses": losses,
         "shares": sampler.by_name(sampler.rows / sampler.rows.sum()),
         "probe_share": data.shared_state()["probed_tokens"] / (steps * ROWS * CONTEXT),
-        "seconds": seconds,
+        "probe_time_share": model.probe_seconds / seconds,
     }
 
 
@@ -102,7 +113,7 @@ def budget_to_reach(target: float, losses: dict[float, float]) -> float:
 def report(results: dict[Arm, list[dict[str, Any]]]) -> None:
     losses = {arm: np.array([run["loss"] for run in runs]) for arm, runs in results.items()}
     print(
-        "| Library | Sampler | Tokens | Loss | Against uniform | Noise, tiny | Probes | Seconds |\n" + "|---" * 8 + "|"
+        "| Library | Sampler | Tokens | Loss | Against uniform | Noise, tiny | Probe tokens | Probe time |\n" + "|---" * 8 + "|"
     )
     for arm, runs in results.items():
         junk = [np.mean([run["shares"].get(name, 0) for run in runs]) for name in ("noise", "tiny")]
@@ -114,7 +125,7 @@ def report(results: dict[Arm, list[dict[str, Any]]]) -> None:
             spread(losses[arm] / losses[Arm(arm.library, "uniform")] - 1, "+.1%"),
             f"{junk[0]:.1%}, {junk[1]:.1%}",
             f"{np.mean([run['probe_share'] for run in runs]):.1%}",
-            f"{np.mean([run['seconds'] for run in runs]):.0f}",
+            f"{np.mean([run['probe_time_share'] for run in runs]):.1%}",
         ]
         print(f"| {' | '.join(cells)} |")
     for library, sampler in (("messy", "learning progress"), ("clean", "uniform")):

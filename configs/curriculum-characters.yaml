@@ -5,7 +5,7 @@ model:
   init_args:
     network:
       class_path: Decoder
-      init_args: {width: 96, layers: 2, heads: 2}
+      init_args: {width: 64, layers: 2, heads: 2}
     optimizer: muon
     lr: 0.01
     warmup_steps: 10

@@ -7,7 +7,7 @@ model:
       class_path: Decoder
       init_args: {width: 128, layers: 3, heads: 2}
     optimizer: muon
-    lr: 0.008
+    lr: 0.005
     warmup_steps: 20
     decay_fraction: 0.6
 data:
@@ -18,7 +18,7 @@ data:
     vocab_size: 1024
     context: 128
     batch_size: 16
-    total_steps: 1400
+    total_steps: 1300
     sampler:
       class_path: LearningProgress
 trainer:

@@ -70,6 +70,8 @@ class RunDirectory:
         ]
         loggers = [metrics, *_as_list(arguments.pop("logger", None))]
         arguments = TRAINER_DEFAULTS | arguments | {"default_root_dir": self.path}
+        if isinstance(arguments.get("val_check_interval"), float) and arguments["check_val_every_n_epoch"] is None:
+            arguments["check_val_every_n_epoch"] = 1  # Lightning takes a fraction only of an epoch
         return Trainer(callbacks=callbacks, logger=loggers, **arguments)
 
     def claim(self) -> None:

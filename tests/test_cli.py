@@ -85,7 +85,7 @@ def test_loggers_and_callbacks_add_up(cli, fit):
 @pytest.mark.parametrize(
     ("change", "name"),
     [
-        (["--model.lr", "0.5"], "model.lr was 0.008 and is now 0.5"),
+        (["--model.lr", "0.5"], "model.lr was 0.005 and is now 0.5"),
         (["--data.total_steps", "99"], "data.total_steps"),
         (["--data.sampler", "Uniform"], "data.sampler"),
         (["--data.replay", "null"], "data.replay"),

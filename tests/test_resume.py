@@ -44,7 +44,7 @@ def test_max_time_pauses_between_optimiser_steps_and_each_start_goes_further(cli
     fit = [*fit, "--data.total_steps", "7"]
     cli(*fit, "--run_dir", "through")
     for start in range(1, 8):
-        cli(*fit, "--run_dir", "paused", "--trainer.callbacks", "Timer", "--trainer.callbacks.duration", "00:00:00:00")
+        cli(*fit, "--run_dir", "paused", "--trainer.max_time", "{microseconds: 1}")
         assert checkpoint_of("paused")["global_step"] == start
         assert checkpoint_of("paused")["experience"]["cursor"] == 2 * start
     assert_same_run("through", "paused")
