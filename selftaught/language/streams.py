@@ -2,12 +2,23 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from selftaught.language.survey import Shard
 from selftaught.language.token_cache import TokenCache
+
+
+@lru_cache(maxsize=1024)
+def _shuffle(windows: int, key: tuple[int, ...]) -> tuple[float, int]:
+    """Where a pass begins, as a share of the stream, and a stride that permutes the windows without a table."""
+    shift, ratio = np.random.default_rng(key).random(2)
+    stride = int(windows * (0.2 + 0.6 * ratio)) + 1
+    while math.gcd(stride, windows) != 1:
+        stride += 1
+    return shift, stride
 
 
 class Stream:
@@ -38,16 +49,10 @@ class Stream:
         return window
 
     def shuffled_window(self, number: int, context: int, key: Sequence[int]) -> np.ndarray:
-        """Window `number` of an endless order that covers the stream once per pass, each pass cut and shuffled anew.
-
-        A stride that is coprime to the number of windows permutes them without a table in memory.
-        """
+        """Window `number` of an endless order that covers the stream once per pass, each pass cut and shuffled anew."""
         windows = max(1, len(self) // context)
         lap, place = divmod(number, windows)
-        shift, ratio = np.random.default_rng([*key, lap]).random(2)
-        stride = int(windows * (0.2 + 0.6 * ratio)) + 1
-        while math.gcd(stride, windows) != 1:
-            stride += 1
+        shift, stride = _shuffle(windows, (*key, lap))
         return self.read(int(shift * len(self)) + place * stride % windows * context, context + 1)
 
     def window_starts(self, context: int, limit: int | None) -> Sequence[int]:
