@@ -113,7 +113,9 @@ def budget_to_reach(target: float, losses: dict[float, float]) -> float:
 def report(results: dict[Arm, list[dict[str, Any]]]) -> None:
     losses = {arm: np.array([run["loss"] for run in runs]) for arm, runs in results.items()}
     print(
-        "| Library | Sampler | Tokens | Loss | Against uniform | Noise, tiny | Probe tokens | Probe time |\n" + "|---" * 8 + "|"
+        "| Library | Sampler | Tokens | Loss | Against uniform | Noise, tiny | Probe tokens | Probe time |\n"
+        + "|---" * 8
+        + "|"
     )
     for arm, runs in results.items():
         junk = [np.mean([run["shares"].get(name, 0) for run in runs]) for name in ("noise", "tiny")]

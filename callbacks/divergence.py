@@ -36,7 +36,7 @@ class DivergenceGuard(Callback):
             raise DivergenceError(
                 f"Training diverged at step {trainer.global_step}: "
                 f"{'the weights are' if loss_finite else 'the loss is'} not finite. This step was not saved. "
-                f"{_last_good(trainer)} A lower learning rate or gradient clipping often helps."
+                f"{_last_good(trainer)} A new run with a lower learning rate often helps."
             )
 
 

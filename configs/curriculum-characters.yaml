@@ -16,7 +16,7 @@ data:
     tokenizer: characters
     context: 64
     batch_size: 24
-    total_steps: 400
+    total_steps: 500
     test_fraction: 0.1
     validation_tokens: 8192
 trainer:

@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -122,6 +123,8 @@ class Curriculum(Experience):
         if not topics:
             raise UserError(f"{corpus.root} holds too little text to train on.")
         self.sampler.start([TopicFacts(t.name, t.level, len(streams.train)) for t, streams in topics], self.context)
+        if not self.has_checkpoint:
+            self.sampler.begin_run()
         self.streams = {topic.name: streams for topic, streams in topics}
         self._fingerprints = {topic.name: topic.fingerprint for topic, _ in topics}
         self._windows = np.zeros(len(topics), np.int64)
@@ -286,18 +289,33 @@ class Curriculum(Experience):
     def shared_state(self) -> dict[str, Any]:
         return {
             "library": self._fingerprints,
+            "holdout": astuple(self.holdout),
             "sampler": self.sampler.state_dict(),
             "windows": self.sampler.by_name(self._windows),
             "recent_losses": list(self._recent_losses),
             "probed_tokens": self._probed_tokens,
         }
 
-    def load_shared_state(self, state: dict[str, Any]) -> None:
+    def _changed_topics(self, state: dict[str, Any]) -> str:
         changed = sorted({name for name, _ in state["library"].items() ^ self._fingerprints.items()})
-        if changed and not self.accept_changes:
-            names = ", ".join(changed[:10]) + ", ..." * (len(changed) > 10)
+        return ", ".join(changed[:10]) + ", ..." * (len(changed) > 10)
+
+    def check_shared_state(self, state: dict[str, Any]) -> None:
+        known = state["library"].keys() & self.streams.keys()
+        if known and tuple(state["holdout"]) != astuple(self.holdout):
             raise UserError(
-                f"These topics have changed since the checkpoint: {names}. Restore them, go on regardless with "
+                "The run held out validation_fraction {} and test_fraction {}. ".format(*state["holdout"])
+                + "Other values would mix held-out text with training text."
+            )
+        if known and self.attached.state.fn != "fit" and (changed := self._changed_topics(state)):
+            log.warning(
+                "These topics have changed since training, so their scores may cover trained text: %s.", changed
+            )
+
+    def load_shared_state(self, state: dict[str, Any]) -> None:
+        if (changed := self._changed_topics(state)) and not self.accept_changes:
+            raise UserError(
+                f"These topics have changed since the checkpoint: {changed}. Restore them, go on regardless with "
                 "--data.accept_changes true, or start a new run with --model.init_from."
             )
         self.sampler.load_state_dict(state["sampler"])

@@ -54,6 +54,9 @@ class Experience(LightningDataModule, ABC):
     def load_shared_state(self, state: dict[str, Any]) -> None:
         """Restore what `shared_state` returned. Runs after `setup`."""
 
+    def check_shared_state(self, state: dict[str, Any]) -> None:
+        """Refuse a checkpoint that does not suit these settings. Runs whenever one is loaded, for scoring too."""
+
     def rank_state(self) -> dict[str, Any]:
         """What this rank alone holds, as tensors and primitives."""
         return {}
@@ -111,6 +114,9 @@ class Experience(LightningDataModule, ABC):
 
     def train_dataloader(self) -> "_Loader":
         trainer = self.attached
+        loop.require_stoppable(trainer)
+        if self.cursor and not trainer.global_step:
+            raise UserError(f"This {type(self).__name__} has already fed a run. Make a new one for each `fit`.")
         limit, batches = trainer.limit_train_batches, trainer.accumulate_grad_batches
         if limit != 1 and limit % batches and batches > 1:
             raise UserError("limit_train_batches must be a multiple of accumulate_grad_batches.")
@@ -186,6 +192,8 @@ class _FixedKey(Callback):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoints.check_format(checkpoint)
         data = trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(data, Experience) and CHECKPOINT_KEY in checkpoint:
+            data.check_shared_state(checkpoint[CHECKPOINT_KEY]["shared"])
         if trainer.state.fn == "fit" and isinstance(data, Experience):
             if CHECKPOINT_KEY not in checkpoint:
                 raise UserError(f"The checkpoint holds no state for {type(data).__name__}, so it cannot be resumed.")

@@ -44,8 +44,16 @@ class LanguageModel(LightningModule):
         top_k: Sample among this many of the likeliest tokens. Null keeps all.
     """
 
-    CHANGEABLE = ("max_new_tokens", "temperature", "top_k", "network.exit_threshold", "network.gradient_checkpointing")
-    """Settings that may differ when a run resumes."""
+    CHANGEABLE = (
+        "init_from",
+        "network.name",
+        "max_new_tokens",
+        "temperature",
+        "top_k",
+        "network.exit_threshold",
+        "network.gradient_checkpointing",
+    )
+    """Settings that may differ when a run resumes. The first two may move, since the checkpoint has the weights."""
     PATHS = ("init_from", "network.name")
     """Settings that a run's config stores as absolute paths, where they name something on disk."""
 
@@ -209,7 +217,6 @@ class LanguageModel(LightningModule):
         checkpoint[CHECKPOINT_KEY] = {"tokenizer": self.tokenizer.files, "context": self.context}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.check_format(checkpoint)
         saved = _tokenizer_in(checkpoint)
         if hasattr(self, "network"):
             require_same_tokenizer(self.tokenizer, saved, "the checkpoint")
@@ -231,7 +238,4 @@ def _rate(step: int, warmup: int, decay: float, total: int | None) -> float:
 
 
 def _tokenizer_in(checkpoint: dict[str, Any]) -> Tokenizer:
-    if CHECKPOINT_KEY not in checkpoint:
-        module = checkpoint.get(checkpoints.HEADER, {}).get("module", "another module")
-        raise UserError(f"The checkpoint was saved by {module}, not by LanguageModel.")
-    return tokenizer_from_files(checkpoint[CHECKPOINT_KEY]["tokenizer"])
+    return tokenizer_from_files(checkpoints.section(checkpoint, CHECKPOINT_KEY, "LanguageModel")["tokenizer"])

@@ -38,6 +38,15 @@ def check_format(checkpoint: dict[str, Any], name: object = "The checkpoint") ->
         )
 
 
+def section(checkpoint: dict[str, Any], key: str, module: str) -> dict[str, Any]:
+    """What `module` stored under `key`."""
+    check_format(checkpoint)
+    if key not in checkpoint:
+        author = checkpoint.get(HEADER, {}).get("module", "another module")
+        raise UserError(f"The checkpoint was saved by {author}, not by {module}.")
+    return checkpoint[key]
+
+
 def load(path: Path) -> dict[str, Any]:
     """Open a checkpoint without running code from it. Tensors are read only when used."""
     if not path.is_file():

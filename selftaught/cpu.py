@@ -33,20 +33,21 @@ def _mkl_is_slow() -> bool:
 MKL_IS_SLOW = _mkl_is_slow()
 
 
-def linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`F.linear`, by way of oneDNN's convolution where that is faster."""
     rows = x.numel() // x.shape[-1]
-    if not (MKL_IS_SLOW and x.is_cpu and weight.dtype == torch.float32) or rows < 512 or rows % _IMAGES:
-        return F.linear(x, weight)
+    large = rows >= 512 and rows % _IMAGES == 0 and weight.numel() >= 8192
+    if not (large and MKL_IS_SLOW and x.is_cpu and weight.dtype == torch.float32):
+        return F.linear(x, weight, bias)
     images = x.reshape(_IMAGES, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
-    return F.conv2d(images, weight[:, :, None, None]).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+    return F.conv2d(images, weight[:, :, None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
 class Linear(nn.Linear):
-    """A linear layer without bias that multiplies through `linear`."""
+    """A linear layer, by default without bias, that multiplies through `linear`."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, bias=False)
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, bias)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return linear(x, self.weight)
+        return linear(x, self.weight, self.bias)

@@ -56,7 +56,7 @@ def read_records(path: Path) -> Iterator[Record | Broken]:
 def _holds_lines(head: str) -> bool:
     first, _, rest = (part.strip() for part in head.lstrip().partition("\n"))
     if not first.startswith("["):
-        return first != "{"
+        return first != "{" and not (first.startswith("{") and first.endswith(",") and rest.startswith('"'))
     # An array's first line is all of it, or leads on to the next. Any other is a stray line among records.
     return rest.startswith("{") and not first.endswith((",", "[", "{"))
 

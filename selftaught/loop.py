@@ -8,6 +8,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+
+from selftaught.errors import UserError
+
+
+def require_stoppable(trainer: Trainer) -> None:
+    if trainer.min_steps or trainer.min_epochs:
+        raise UserError(
+            "min_steps and min_epochs would overrule the end of the run, and signals too. Leave them unset."
+        )
+
+
+def trains_in_copies(trainer: Trainer) -> bool:
+    """Whether the strategy spawns or forks its ranks, and leaves this process to wait for them."""
+    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
 
 
 def ends_step(trainer: Trainer) -> bool:

@@ -8,6 +8,7 @@ from filelock import FileLock, Timeout
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
+from selftaught import loop
 from selftaught.callbacks import DivergenceGuard, Preemption, Progress, Throughput
 from selftaught.callbacks.checkpointer import Checkpointer
 from selftaught.callbacks.results import Results
@@ -69,10 +70,17 @@ class RunDirectory:
             Checkpointer(metrics, self._every_n_train_steps, self._keep),
         ]
         loggers = [metrics, *_as_list(arguments.pop("logger", None))]
+        if arguments.get("default_root_dir") is not None:
+            raise UserError("The run directory is the Trainer's default_root_dir; set run_dir instead.")
+        require_at_least(1, accumulate_grad_batches=arguments.get("accumulate_grad_batches"))
         arguments = TRAINER_DEFAULTS | arguments | {"default_root_dir": self.path}
         if isinstance(arguments.get("val_check_interval"), float) and arguments["check_val_every_n_epoch"] is None:
             arguments["check_val_every_n_epoch"] = 1  # Lightning takes a fraction only of an epoch
-        return Trainer(callbacks=callbacks, logger=loggers, **arguments)
+        trainer = Trainer(callbacks=callbacks, logger=loggers, **arguments)
+        loop.require_stoppable(trainer)
+        if loop.trains_in_copies(trainer):
+            raise UserError("Strategies that spawn or fork cannot save on a signal or hold a run's lock. Use ddp.")
+        return trainer
 
     def claim(self) -> None:
         """Make the directory and hold it until `release` or the end of this process, however that comes."""

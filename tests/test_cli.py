@@ -121,6 +121,10 @@ def test_a_setting_that_cannot_change_is_refused_by_name(cli, fit, change, name)
         (["--checkpoint.every_n_train_steps", "0"], "every_n_train_steps"),
         (["--trainer.max_time", "soon"], "soon"),
         (["--trainer.max_step", "3"], "max_steps"),
+        (["--trainer.min_steps", "99"], "min_steps"),
+        (["--trainer.accumulate_grad_batches", "0"], "accumulate_grad_batches"),
+        (["--trainer.strategy", "ddp_spawn"], "Use ddp"),
+        (["--trainer.default_root_dir", "x"], "run_dir"),
         (["--run_dir", "bad.yaml"], "bad.yaml"),
     ],
 )
@@ -138,6 +142,20 @@ def test_a_mistake_is_reported_once_under_two_ranks(fit):
     result = spawn(*fit, *TWO_RANKS, "--model.network.vocab_size", 48000, status=2)
     assert result.err.count("selftaught: ") == 1
     assert "Traceback" not in result.err
+
+
+def test_fast_dev_run_leaves_a_run_alone(cli, fit):
+    cli(*fit, "--run_dir", "run", "--trainer.max_steps", 2)
+    before = Path("run/config.yaml").read_text()
+    assert "Nothing was kept" in cli("fit", "--run_dir", "run", "--trainer.fast_dev_run", 4).err
+    assert (Path("run/config.yaml").read_text(), checkpoint_of("run")["global_step"]) == (before, 2)
+
+
+def test_another_runs_checkpoint_can_be_scored_but_not_resumed(cli, fit):
+    cli(*fit, "--run_dir", "run", "--trainer.max_steps", 2)
+    assert "init_from" in cli(*fit, "--run_dir", "b", "--ckpt_path", "run/checkpoints/last.ckpt", status=2).err
+    assert "test/loss" in cli("test", "--ckpt_path", "run/checkpoints/last.ckpt").out
+    assert '"step": 2' in Path("run/test.json").read_text()
 
 
 def test_commands_that_need_a_run_say_so(cli):

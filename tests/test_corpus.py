@@ -88,6 +88,13 @@ def test_one_document_gives_up_its_end():
     assert len(validation) == int(0.05 * len(text))
 
 
+def test_copies_of_a_long_document_give_up_the_same_end():
+    text = "".join(f"line {index}\n" for index in range(20_000))
+    (streams,) = Corpus(write("a.jsonl", [text, text]), HOLDOUT).streams(CHARACTERS)
+    assert documents_of(streams.test) == [text[int(0.9 * len(text)) :]] * 2
+    assert "line 19999" not in CHARACTERS.decode(tokens_of(streams.train))
+
+
 def test_a_new_file_moves_no_document_between_parts():
     write("books/topic/a.jsonl", numbered(3000))
     (before,) = Corpus("books", HOLDOUT).streams(CHARACTERS)

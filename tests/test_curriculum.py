@@ -143,6 +143,22 @@ def test_a_changed_library_resumes_only_when_asked(cli, fit, library):
     assert float(rows_of("run")[-1]["topic_weight/extra"]) > 0
 
 
+def test_scoring_does_not_pass_off_training_text_as_held_out(cli, fit, library):
+    cli(*fit, "--run_dir", "run", "--trainer.max_steps", 1)
+    assert "would mix" in cli("test", "--run_dir", "run", "--data.test_fraction", 0.4, status=2).err
+    (library / "sums.jsonl").write_text('{"text": "changed"}\n' * 9)
+    assert "may cover trained text: sums." in cli("test", "--run_dir", "run").err
+
+
+def test_a_run_outlives_the_state_file_that_it_started_from(cli, fit):
+    Path("motor.json").write_text('{"nivel_actual": 3, "temas": {}}')
+    fit = [*fit, "--data.sampler", "Curiosity", "--data.sampler.start_from", "motor.json", "--run_dir", "run"]
+    cli(*fit, "--trainer.max_steps", 1)
+    Path("motor.json").unlink()
+    cli(*fit)
+    assert rows_of("run")[-1]["curriculum/level"] == "3"
+
+
 def test_a_library_too_small_to_hold_anything_out_trains_and_test_says_so(cli, fit):
     Path("tiny.txt").write_text("abc")
     cli(*fit, "--data.corpus", "tiny.txt", "--run_dir", "run")

@@ -82,8 +82,20 @@ def test_the_originals_record_forms():
         ({"instruction": "i", "output": "o", "lang": "py"}, "i\n\no"),
         ({"question": "q", "score": 3, "answer": "a"}, "q a"),
         ("bare", "bare"),
+        ({"id": "7", "messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]}, "q\na"),
     ]
     assert read("a.jsonl", LAYOUTS["lines"]([form for form, _ in forms])) == ([text for _, text in forms], [])
+
+
+def test_metadata_is_not_taken_for_text_that_lies_deeper():
+    texts, broken = read(
+        "a.jsonl", '{"title": "T", "paragraphs": ["the real text"]}\n{"body": "the text", "tags": ["x"]}'
+    )
+    assert (texts, [each.line for each in broken]) == (["the text"], [1])
+
+
+def test_an_object_over_several_lines():
+    assert read("a.json", '{"text": "a",\n "id": "x"}') == (["a"], [])
 
 
 def test_broken_lines_are_named_and_cost_nothing_else():

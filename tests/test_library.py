@@ -50,6 +50,7 @@ def test_an_index_in_either_language(index, keys):
         ('{"c": [{"archivo": "a.txt"}]}', "needs a `nombre`"),
         ('{"c": [{"nombre": "a", "archivo": "a.txt", "nivel": 9}]}', "level of 'a' is 9"),
         ('{"c": [{"nombre": "a", "archivo": "a.txt"}], "d": [{"nombre": "a", "archivo": "a.txt"}]}', "listed twice"),
+        ('{"c": {"a": "a.txt"}}', "lists no topics"),
         ('{\n"c": [,]}', r"indice\.json, line 2"),
     ],
 )
@@ -71,6 +72,25 @@ def test_a_plain_folder_and_one_file():
         ("x.py", ["x.py"]),
     ]
     assert outline("books/notes.txt") == [("notes", 1, ["notes.txt"])]
+
+
+def test_names_never_collide_and_runs_are_not_topics():
+    files = dict.fromkeys(
+        ["a.txt", "a.md", "a.txt.bak", "runs/x/.lock", "runs/x/checkpoints/c", "runs/x/metrics.csv"], "t"
+    )
+    corpus = make(files | {"index.json": '{"text": "a"}\n{"text": "b"}\n'})
+    assert {name: len(files) for name, _, files in outline(corpus)} == {
+        "a.md": 1,
+        "a.txt": 1,
+        "a.txt.bak": 1,
+        "index": 1,
+        "runs": 0,
+    }
+
+
+def test_grouped_categories():
+    index = {"y": {"temas": [{"nombre": "b", "archivo": "b.txt"}], "autores": [{"nombre": "n"}]}}
+    assert outline(make({"indice.json": json.dumps(index), "b.txt": "t"})) == [("b", 1, ["b.txt"])]
 
 
 def test_the_standard_library_has_packages_as_topics_and_no_tests():

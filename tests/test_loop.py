@@ -130,6 +130,13 @@ def test_a_script_cannot_overwrite_a_run_by_forgetting_to_resume():
     assert len(rows_of("run")) == 4
 
 
+def test_a_datamodule_feeds_one_run():
+    data = Walk()
+    walk("first", data, max_steps=4)
+    with pytest.raises(UserError, match="already fed a run"):
+        walk("second", data)
+
+
 def test_a_second_job_on_a_live_run_is_refused():
     live = RunDirectory("run")
     live.claim()

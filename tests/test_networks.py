@@ -170,10 +170,11 @@ def test_generation_runs_past_the_context_and_stops_at_the_end_token():
 
 def test_the_convolution_path_is_a_linear_layer(monkeypatch):
     monkeypatch.setattr(cpu, "MKL_IS_SLOW", True)
-    x, weight = torch.randn(4, 128, 24, requires_grad=True), torch.randn(8, 24, requires_grad=True)
+    x, weight = torch.rand(4, 128, 128, requires_grad=True), (torch.randn(64, 128) / 16).requires_grad_()
     results = [(y := f(x, weight), *torch.autograd.grad(y.sin().mean(), (x, weight))) for f in (cpu.linear, F.linear)]
     torch.testing.assert_close(*results)
-    assert "Linear" not in results[0][0].grad_fn.name()
+    monkeypatch.setattr(F, "linear", None)
+    assert torch.equal(cpu.linear(x, weight), results[0][0])
 
 
 @pytest.mark.parametrize("shape", [(8, 24), (24, 8)])

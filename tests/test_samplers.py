@@ -18,6 +18,7 @@ ROWS, CONTEXT = 16, 128
 def started(sampler, levels=(1, 1, 1), sizes=None):
     sizes = sizes or [10**9] * len(levels)
     sampler.start([TopicFacts(f"t{i}", *facts) for i, facts in enumerate(zip(levels, sizes, strict=True))], CONTEXT)
+    sampler.begin_run()
     return sampler
 
 

@@ -107,12 +107,19 @@ def _fit(command: str, given: argparse.Namespace, layers: list[configs.Layer], f
     if start is not None:
         checkpoint = checkpoints.load(start)
         step, finished = checkpoint["global_step"], checkpoint.get(checkpoints.HEADER, {}).get("finished", False)
+        if not start.absolute().parent.resolve().is_relative_to(run_dir.resolve()):
+            raise UserError(f"{start} is not in the run directory. To start a new run from it, use --model.init_from.")
+        if "lr_schedulers" not in checkpoint:
+            raise UserError(f"{start} holds weights only. To start a new run from it, use --model.init_from.")
         del checkpoint
     stored = run_dir / settings.FILE
     if stored.is_file() and not any(_is_recipe(layer) for layer in layers):
         layers.insert(0, settings.for_resuming(configs.read(stored), step))
 
     parsed = _parse(command, layers, flags, run_dir)
+    if parsed.trainer.fast_dev_run:  # type: ignore[attr-defined]
+        _rehearse(layers, flags)
+        return
     current, changeable = parsed.settings(), set()
     for key, part in (("model", parsed.model), ("data", parsed.datamodule)):
         settings.make_paths_absolute(current.get(key) or {}, getattr(part, "PATHS", ()))
@@ -147,6 +154,23 @@ def _fit(command: str, given: argparse.Namespace, layers: list[configs.Layer], f
         )
 
 
+def _rehearse(layers: list[configs.Layer], flags: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        parsed = _parse("fit", layers, flags, Path(scratch))
+        _prepare(parsed, "fit")
+        parsed.trainer.fit(parsed.model, datamodule=parsed.datamodule)
+    log.info("fast_dev_run went through. Nothing was kept.")
+
+
+def _run_dir_of(given: argparse.Namespace) -> Path:
+    if given.run_dir:
+        return Path(given.run_dir).expanduser()
+    for folder in Path(given.ckpt_path).expanduser().absolute().parents:
+        if (folder / settings.FILE).is_file() and checkpoints.CheckpointFolder(folder).path.is_dir():
+            return folder
+    raise UserError(f"{given.ckpt_path} is not in a run directory. Name its run with --run_dir.")
+
+
 def _is_recipe(layer: configs.Layer) -> bool:
     return isinstance(layer.get("model"), dict) and "class_path" in layer["model"]
 
@@ -155,9 +179,9 @@ def _evaluate(command: str, given: argparse.Namespace, layers: list[configs.Laye
     with contextlib.ExitStack() as stack:
         checkpoint = None
         if given.run_dir or given.ckpt_path:
-            run_dir = Path(given.run_dir).expanduser() if given.run_dir else Path(given.ckpt_path).absolute().parents[1]
+            run_dir = _run_dir_of(given)
             if not (run_dir / settings.FILE).is_file():
-                raise UserError(f"{run_dir} is not a run directory: it has no {settings.FILE}.")
+                raise UserError(f"{run_dir} is not a run directory of this command: it has no {settings.FILE}.")
             checkpoint = checkpoints.locate(given.ckpt_path or run_dir)
             checkpoints.load(checkpoint)
             # The run's own settings describe its weights better than the recipe that it started from.

@@ -20,7 +20,7 @@ _FIXED_IN_TRAINER = (
     "overfit_batches",
     "precision",
 )
-_ONLY_FOR_TRAINING = ("logger", "strategy", "devices", "num_nodes", "max_steps", "max_time")
+_ONLY_FOR_TRAINING = ("logger", "strategy", "devices", "num_nodes", "max_steps", "max_time", "limit_val_batches")
 
 
 def _flatten(value: Any, key: str = "") -> dict[str, Any]:
@@ -45,6 +45,11 @@ def make_paths_absolute(section: Layer, keys: tuple[str, ...]) -> None:
             holder[name] = os.path.abspath(path)
 
 
+def _same(saved: Any, given: Any) -> bool:
+    """A path was stored in full, and may since have gone."""
+    return saved == given or (isinstance(given, str) and saved == os.path.abspath(given))
+
+
 def require_unchanged(saved: Layer, current: Layer, changeable: set[str], run_dir: Path) -> None:
     """A setting that only one side has, because a release added it or a class changed, is not compared."""
     before, after = _flatten(saved), _flatten(current)
@@ -53,7 +58,7 @@ def require_unchanged(saved: Layer, current: Layer, changeable: set[str], run_di
     differences = [
         f"\n  {key} was {before[key]!r} and is now {after[key]!r}"
         for key in sorted(fixed & before.keys() & after.keys())
-        if before[key] != after[key]
+        if not _same(before[key], after[key])
     ]
     if differences:
         raise UserError(

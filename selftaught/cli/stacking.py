@@ -1,5 +1,6 @@
 """How config layers and flags combine, where jsonargparse alone would surprise."""
 
+import copy
 from contextlib import suppress
 from typing import Any
 
@@ -14,9 +15,10 @@ _TEXT_FLAGS = ("--data.prompt", "--data.corpus")
 def as_arguments(layers: list[Layer], flags: list[str]) -> list[str]:
     """The command line for jsonargparse: each layer in turn, and then the flags, which therefore win."""
     classes: dict[str, str] = {}
-    layers = [_mark_new_classes(layer, "", classes) for layer in layers]
-    layers.append({"trainer": _stack_additions(layers)})
-    arguments = [f"--config={yaml.safe_dump(layer, sort_keys=False)}" for layer in layers if layer]
+    layers = copy.deepcopy(layers)
+    arguments = []
+    for layer in filter(None, [*layers, {"trainer": _stack_additions(layers)}]):
+        arguments += [*_class_changes(layer, "", classes), f"--config={yaml.safe_dump(layer, sort_keys=False)}"]
     pending = flags[::-1]
     while pending:
         name, equals, value = (flag := pending.pop()).partition("=")
@@ -48,17 +50,22 @@ def _is_new_class(key: str, value: Any, classes: dict[str, str]) -> bool:
     if not (isinstance(value, dict) and "class_path" in value) and not (isinstance(value, str) and key in classes):
         return False
     before, classes[key] = classes.get(key), _class_name(value)
-    return before not in (None, classes[key])
+    if before in (None, classes[key]):
+        return False
+    for inner in [name for name in classes if name.startswith(f"{key}.")]:
+        del classes[inner]
+    return True
 
 
-def _mark_new_classes(value: Any, key: str, classes: dict[str, str]) -> Any:
-    """A new class starts from its own defaults. Otherwise Pampar would inherit the width of the recipe's Decoder."""
+def _class_changes(value: Any, key: str, classes: dict[str, str]) -> list[str]:
+    """Flags that start each new class from its defaults. Otherwise Pampar would inherit the Decoder's width."""
+    changes = []
     if _is_new_class(key, value, classes):
-        value = {**(value if isinstance(value, dict) else {"class_path": value}), "prior_init_args": "discard"}
-    if not isinstance(value, dict):
-        return value
-    keys = {name: key if name == "init_args" else f"{key}.{name}".lstrip(".") for name in value}
-    return {name: _mark_new_classes(inner, keys[name], classes) for name, inner in value.items()}
+        changes.append(f"--{key}:discard={value['class_path'] if isinstance(value, dict) else value}")
+    for name, inner in value.items() if isinstance(value, dict) else ():
+        if name != "class_path":
+            changes += _class_changes(inner, key if name == "init_args" else f"{key}.{name}".lstrip("."), classes)
+    return changes
 
 
 def _stack_additions(layers: list[Layer]) -> dict[str, list[Any]]:

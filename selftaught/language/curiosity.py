@@ -76,6 +76,8 @@ class Curiosity(Sampler):
         self.recent: list[str] = []
         self.visiting: str | None = None
         self.visit_losses: list[float] = []
+
+    def begin_run(self) -> None:
         if self.start_from is not None:
             self._import(Path(self.start_from).expanduser())
 

@@ -45,7 +45,10 @@ def read_pieces(path: Path, report: Report = lambda broken: None) -> Iterator[Pi
 def _record_text(record: Record) -> str | Broken:
     text = _text_of(record.value)
     if text is None:
-        return Broken(record.line, "no text in this record (expected `text`, `content`, or `instruction` and `output`)")
+        reason = (
+            "no text at the top of this record (expected `text`, `content`, `instruction` and `output`, or `messages`)"
+        )
+        return Broken(record.line, reason)
     return Broken(record.line, "half of a surrogate pair") if is_damaged(text) else text
 
 
@@ -56,12 +59,25 @@ def _text_of(value: Any) -> str | None:
     if body := next(filter(None, bodies), None):
         return body
     parts = [value.get("instruction"), value.get("input") or "", value.get("output")]
+    if isinstance(messages := value.get("messages"), list) and messages:
+        parts = [message.get("content") if isinstance(message, dict) else None for message in messages]
     if all(isinstance(part, str) for part in parts):
         return "\n".join(parts)  # type: ignore[arg-type]
     if "text" in value or "content" in value:
         return "" if bodies else None  # what remains is metadata
-    strings = [each for each in value.values() if isinstance(each, str)]
-    return " ".join(strings) if strings else None
+    joined = " ".join(each for each in value.values() if isinstance(each, str))
+    # Where most of the text lies deeper, these strings are metadata too.
+    return joined if joined and 2 * len(joined) >= _characters(value) else None
+
+
+def _characters(value: Any) -> int:
+    total, pending = 0, [value]
+    while pending:
+        if isinstance(value := pending.pop(), str):
+            total += len(value)
+        elif isinstance(value, dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+    return total
 
 
 def _parquet_records(path: Path) -> Iterator[Record]:

@@ -36,16 +36,15 @@ class Holdout:
             for pieces in _tables(shards):
                 yield pieces["bytes"][:, None].astype(np.int64) * (_parts(pieces, limits)[:, None] <= [0, 1])
             return
+        starts, total = _distinct_offsets(np.concatenate(list(_tables(shards))))
+        enough = min(_ENOUGH_BYTES, total // 10)
         test = (
             min(int(total * (1 - self.test_fraction)), total - enough * (self.test_fraction > 0)) if enough else total
         )
         validation = test - max(int(total * self.validation_fraction), enough * (self.validation_fraction > 0))
-        before = 0
         for pieces in _tables(shards):
-            sizes = pieces["bytes"].astype(np.int64)
-            starts = before + np.cumsum(sizes) - sizes
-            yield np.clip(np.array([validation, test]) - starts[:, None], 0, sizes[:, None])
-            before += int(sizes.sum())
+            own, starts = starts[: len(pieces)], starts[len(pieces) :]
+            yield np.clip(np.array([validation, test]) - own[:, None], 0, pieces["bytes"][:, None])
 
     def _limits(self, shards: Sequence[Shard], enough: int) -> tuple[float, float]:
         """Documents placed below the first limit are test data, and those above the second are validation data."""
@@ -66,6 +65,19 @@ class Holdout:
 
 def _tables(shards: Sequence[Shard]) -> Iterator[np.ndarray]:
     return (shard.pieces() for shard in shards)
+
+
+def _distinct_offsets(pieces: np.ndarray) -> tuple[np.ndarray, int]:
+    """Where each piece lies in the topic's text, and that text's size, if copies of a document lie on one another."""
+    sizes = pieces["bytes"].astype(np.int64)
+    firsts, documents = np.flatnonzero(pieces["first"]), np.cumsum(pieces["first"]) - 1
+    lengths, starts = np.add.reduceat(sizes, firsts), np.cumsum(sizes) - sizes
+    identities = np.column_stack([pieces["key"][firsts], lengths.astype(np.uint64)])
+    _, earliest, kinds = np.unique(identities, axis=0, return_index=True, return_inverse=True)
+    originals = earliest[kinds]
+    new_text = lengths * (originals == np.arange(len(firsts)))
+    shifts = (np.cumsum(new_text) - new_text)[originals] - starts[firsts]
+    return starts + shifts[documents], int(new_text.sum())
 
 
 def _places(pieces: np.ndarray) -> np.ndarray:

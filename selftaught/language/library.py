@@ -16,6 +16,7 @@ STANDARD_LIBRARY = "python-stdlib"
 TOPIC_LIMIT = 10_000
 MAX_LEVEL = 6
 
+_INDEX_DEPTH = 20
 _LITTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini"}
 # Tests, third-party code and generated tables.
 _NOT_STANDARD = {"test", "tests", "idle_test", "site-packages", "dist-packages", "encodings", "pydoc_data"}
@@ -51,17 +52,24 @@ def _library_at(path: Path) -> Library:
     if not os.path.exists(path):
         raise UserError(f"The corpus {path} does not exist. Give a folder, a file or {STANDARD_LIBRARY}.")
     for index in [path / "indice.json", path / "index.json"] if path.is_dir() else [path]:
-        if index.name in ("indice.json", "index.json") and index.is_file():
-            entries = _index_entries(read_json(index))
-            # Other programs leave an index.json too.
-            if index.name == "indice.json" or any(_field(entry, "archivo", "file") for _, entry in entries):
-                return _indexed_library(index, entries)
+        if index.is_file() and (index.name == "indice.json" or (index.name == "index.json" and _is_index(index))):
+            return _indexed_library(index)
     notes: list[str] = []
     children = _visible(path) if path.is_dir() else [path]
-    short_names = Counter(_short_name(child) for child in children)
-    names = [_short_name(child) if short_names[_short_name(child)] == 1 else child.name for child in children]
+    claims = Counter(name for child in children for name in {child.name, _short_name(child)})
+    names = [_short_name(child) if claims[_short_name(child)] == 1 else child.name for child in children]
     topics = [Topic(_clean(name), tuple(_files(child, notes))) for name, child in zip(names, children, strict=True)]
     return Library(path, topics, notes)
+
+
+def _is_index(path: Path) -> bool:
+    """Other programs leave an index.json too, and it may hold records."""
+    try:
+        return any(_field(entry, "archivo", "file") for _, entry in _index_entries(read_json(path)))
+    except UserError as error:
+        if "Extra data" in str(error):
+            return False
+        raise
 
 
 def _short_name(path: Path) -> str:
@@ -89,6 +97,8 @@ def _files(top: Path, notes: list[str]) -> Iterator[Path]:
             yield path
         elif not os.path.isdir(path):
             notes.append(f"{path}: skipped, a broken link or not a regular file")
+        elif (path / ".lock").is_file() and (path / "checkpoints").is_dir():
+            continue  # a run directory, whose files change as it trains
         elif (real := path.resolve()) not in entered and not (path != top and top.resolve().is_relative_to(real)):
             entered.add(real)
             pending += reversed(_visible(path))
@@ -100,18 +110,23 @@ def _field(entry: Any, spanish: str, english: str, default: Any = None) -> Any:
     return next((entry[key] for key in (spanish, english) if entry.get(key) is not None), default)
 
 
-def _index_entries(index: Any) -> list[tuple[str, Any]]:
-    """Each entry, after a description of where it stands."""
-    categories = index if isinstance(index, dict) else {"topics": index}
-    return [
-        (f"entry {number} of {category!r}", entry)
-        for category, entries in categories.items()
-        if isinstance(entries, list) and any(isinstance(entry, dict) for entry in entries)
-        for number, entry in enumerate(entries, start=1)
-    ]
+def _index_entries(index: Any, category: str = "topics", depth: int = 0) -> list[tuple[str, Any]]:
+    """Each entry, after a description of where it stands. Categories may be grouped."""
+    if isinstance(index, dict) and depth < _INDEX_DEPTH:
+        return [found for name, inner in index.items() for found in _index_entries(inner, name, depth + 1)]
+    # Deeper down, a list of objects may be metadata.
+    if isinstance(index, list) and any(
+        isinstance(e, dict) and (depth <= 1 or _field(e, "archivo", "file")) for e in index
+    ):
+        return [(f"entry {number} of {category!r}", entry) for number, entry in enumerate(index, start=1)]
+    return []
 
 
-def _indexed_library(index: Path, entries: list[tuple[str, Any]]) -> Library:
+def _indexed_library(index: Path) -> Library:
+    if not (entries := _index_entries(read_json(index))):
+        raise UserError(
+            f"{index} lists no topics. Each category is a list of entries with a `nombre` and an `archivo`."
+        )
     topics: dict[str, Topic] = {}
     notes: list[str] = []
     for place, entry in entries:

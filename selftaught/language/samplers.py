@@ -21,7 +21,7 @@ class Sampler(ABC):
     """Draws each row's topic by `weights`. A subclass may also ask for probes: losses on fixed held-out windows."""
 
     def start(self, topics: Sequence[TopicFacts], context: int) -> None:
-        """Begin a run over `topics`, in which each row is `context` tokens."""
+        """Set up for `topics`, in which each row is `context` tokens."""
         self.topics = list(topics)
         self.context = context
         self.steps = 0
@@ -29,6 +29,9 @@ class Sampler(ABC):
         """Rows drawn from each topic."""
         self.losses = np.full(len(topics), np.nan)
         """Each topic's running training loss; NaN until it is first drawn."""
+
+    def begin_run(self) -> None:  # noqa: B027
+        """Runs after `start` in a new run only, where a resumed one has `load_state_dict`."""
 
     @abstractmethod
     def weights(self) -> np.ndarray:

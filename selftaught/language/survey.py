@@ -23,7 +23,7 @@ SHARD_CHARACTERS = 2**21
 NAMED_LINES = 1000
 """Broken lines of one file that are named; the rest are counted."""
 
-PIECE = np.dtype([("key", "<u8"), ("bytes", "<u4")])
+PIECE = np.dtype([("key", "<u8"), ("bytes", "<u4"), ("first", "?")])
 """`key` is a hash of the document's first piece, so copies of a document share it."""
 
 
@@ -127,8 +127,8 @@ def survey(path: Path, cache: Path, advance: Callable[[int], None]) -> Survey:
                     encoded = piece.text.encode()
                     if piece.first:
                         key = int.from_bytes(hashlib.blake2b(encoded, digest_size=8).digest(), "little")
-                    rows.append((key, len(encoded)))
-                size = sum(length for _, length in rows)
+                    rows.append((key, len(encoded), piece.first))
+                size = sum(length for _, length, _ in rows)
                 shards.append((shard_digest(pieces), size, len(rows), file.tell() // PIECE.itemsize))
                 file.write(np.array(rows, PIECE).tobytes())
                 advance(size)
