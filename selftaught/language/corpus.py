@@ -145,7 +145,7 @@ class Corpus:
         shards = [shard for topic in self.topics for shard in topic.shards]
         if missing := [shard for shard in shards if not cache.holds(shard)]:
             size = sum(shard.bytes for shard in missing)
+            log.info("Tokenising %d of %d shards (%.1f MB).", len(missing), len(shards), size / 1e6)
             with self._working("Tokenising", size) as advance:
-                log.info("Tokenising %d of %d shards (%.1f MB).", len(missing), len(shards), size / 1e6)
                 cache.fill([file for topic in self.topics for file in topic.surveys], advance)
         return [split_streams(cache, topic.shards, self.holdout.cuts(topic.shards)) for topic in self.topics]
