@@ -1,5 +1,6 @@
 """Stops a run whose loss or weights are no longer finite, before they reach a checkpoint."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,9 @@ class DivergenceGuard(Callback):
     def __init__(self) -> None:
         self._loss_total: torch.Tensor | float = 0.0
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._weights = list(pl_module.parameters())
+
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: STEP_OUTPUT, batch: Any, batch_idx: int
     ) -> None:
@@ -28,10 +32,11 @@ class DivergenceGuard(Callback):
         if not loop.ends_step(trainer):
             return
         with torch.no_grad():
-            norm = torch.nn.utils.get_total_norm([p for p in pl_module.parameters() if p.requires_grad])
-        finite = torch.stack([torch.as_tensor(self._loss_total, device=norm.device).isfinite(), norm.isfinite()])
+            norm = torch.nn.utils.get_total_norm(self._weights).float()
+        figures = torch.stack([torch.as_tensor(self._loss_total, device=norm.device), norm])
         self._loss_total = 0.0
-        loss_finite, weights_finite = loop.gather(trainer, finite.int()).all(dim=0).tolist()
+        ranks = loop.gather(trainer, figures).tolist()
+        loss_finite, weights_finite = (all(map(math.isfinite, column)) for column in zip(*ranks, strict=True))
         if not (loss_finite and weights_finite):
             raise DivergenceError(
                 f"Training diverged at step {trainer.global_step}: "

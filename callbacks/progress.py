@@ -1,5 +1,6 @@
 """Shows a run's progress and time left, on a terminal or in a log file."""
 
+import time
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,6 +10,8 @@ from lightning.pytorch.callbacks import ProgressBar
 from selftaught.console import Meter
 from selftaught.protocols import Budgeted
 
+_REFRESH_SECONDS = 0.2
+
 
 class Progress(ProgressBar):
     """Follows the DataModule's budget where it has one, and shows what the module logs with `prog_bar=True`."""
@@ -16,6 +19,7 @@ class Progress(ProgressBar):
     def __init__(self) -> None:
         super().__init__()
         self._enabled = True
+        self._shown_at = 0.0
         self._meter: Meter | None = None
         self._stack = ExitStack()
 
@@ -37,7 +41,8 @@ class Progress(ProgressBar):
         self._open("Training", _done(trainer) or 0.0)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        if self._meter:
+        if self._meter and (now := time.monotonic()) - self._shown_at > _REFRESH_SECONDS:
+            self._shown_at = now
             metrics = (f"{name} {value:.4g}" for name, value in trainer.progress_bar_metrics.items())
             self._meter.update(_done(trainer), "  ".join([f"step {trainer.global_step}", *metrics]))
 

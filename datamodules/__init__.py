@@ -2,5 +2,6 @@
 
 from selftaught.datamodules.curriculum import Curriculum
 from selftaught.datamodules.experience import Experience
+from selftaught.datamodules.rollouts import Rollouts
 
-__all__ = ["Curriculum", "Experience"]
+__all__ = ["Curriculum", "Experience", "Rollouts"]

@@ -1,5 +1,6 @@
 """LightningModules, which turn a batch of experience into a loss."""
 
 from selftaught.lightning_modules.language_model import LanguageModel
+from selftaught.lightning_modules.ppo import PPO
 
-__all__ = ["LanguageModel"]
+__all__ = ["PPO", "LanguageModel"]

@@ -1,9 +1,11 @@
 """Lightning modules for models that choose or make their own training data.
 
-Importing this package loads no torch, so that it stays quick.
+Importing this package registers its Gymnasium environments, and loads no torch, so that it stays quick.
 """
 
 from typing import TYPE_CHECKING, Any
+
+import gymnasium
 
 from selftaught.errors import UserError
 
@@ -12,6 +14,12 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["RunDirectory", "UserError"]
+
+gymnasium.register(
+    "selftaught/BlockBlast-v0",
+    entry_point="selftaught.blockblast.env:BlockBlast",
+    vector_entry_point="selftaught.blockblast.env:BlockBlastVector",
+)
 
 
 def __getattr__(name: str) -> Any:

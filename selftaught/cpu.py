@@ -35,9 +35,10 @@ MKL_IS_SLOW = _mkl_is_slow()
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`F.linear`, by way of oneDNN's convolution where that is faster."""
+    if not MKL_IS_SLOW or weight.numel() < 8192:
+        return F.linear(x, weight, bias)
     rows = x.numel() // x.shape[-1]
-    large = rows >= 512 and rows % _IMAGES == 0 and weight.numel() >= 8192
-    if not (large and MKL_IS_SLOW and x.is_cpu and weight.dtype == torch.float32):
+    if rows < 512 or rows % _IMAGES or not x.is_cpu or weight.dtype != torch.float32:
         return F.linear(x, weight, bias)
     images = x.reshape(_IMAGES, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
     return F.conv2d(images, weight[:, :, None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)

@@ -11,6 +11,10 @@ class DivergenceError(RuntimeError):
     """Training produced a non-finite loss or weight."""
 
 
+class WorkerError(RuntimeError):
+    """A worker process failed. The message holds its traceback or its exit status."""
+
+
 def require_at_least(minimum: float, **settings: float | None) -> None:
     """Refuse, by name, each setting that is below `minimum` or not finite. `None` passes."""
     for name, value in settings.items():

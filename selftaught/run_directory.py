@@ -59,6 +59,7 @@ class RunDirectory:
         given = _as_list(arguments.pop("callbacks", None))
         defaults: list[Callback] = [DivergenceGuard(), Throughput(), Preemption()]
         callbacks = given + [each for each in defaults if not any(isinstance(other, type(each)) for other in given)]
+        callbacks.sort(key=lambda callback: not isinstance(callback, DivergenceGuard))  # before any that may save
         if arguments.get("enable_progress_bar") is not False and not any(isinstance(c, ProgressBar) for c in given):
             callbacks.append(Progress())
         if arguments.get("enable_checkpointing") is False:

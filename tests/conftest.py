@@ -25,6 +25,8 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
+    SDL_VIDEODRIVER="dummy",
+    SDL_AUDIODRIVER="dummy",
     HF_HUB_DISABLE_TELEMETRY="1",
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     PYTHONPATH=str(Path(__file__).parent),
@@ -92,7 +94,7 @@ def cli(monkeypatch, capfd):
 
 
 @pytest.fixture
-def shakespeare():
+def public_data():
     if not (folder := os.environ.get("SELFTAUGHT_DATA")):
-        pytest.skip("SELFTAUGHT_DATA does not name the folder that holds tinyshakespeare.txt")
-    return Path(folder) / "tinyshakespeare.txt"
+        pytest.skip("SELFTAUGHT_DATA does not name the folder that holds the reference files")
+    return Path(folder)

@@ -114,7 +114,8 @@ def test_continued_pretraining_of_a_real_model(cli, library):
     shutil.rmtree("run")
 
 
-def test_the_character_recipe_on_shakespeare(cli, shakespeare):
+def test_the_character_recipe_on_shakespeare(cli, public_data):
+    shakespeare = public_data / "tinyshakespeare.txt"
     cli("fit", "--config", "curriculum-characters", "--data.corpus", shakespeare, "--run_dir", "run")
     cli("test", "--run_dir", "run")
     assert results_of("run")["test/loss"] <= 1.88

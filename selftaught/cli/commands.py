@@ -195,7 +195,11 @@ def _evaluate(command: str, given: argparse.Namespace, layers: list[configs.Laye
         if checkpoint is None:
             log.info("Without --run_dir, this uses the weights that a new run would start from.")
         if command == "export" and checkpoint is not None:
-            _export(parsed, checkpoint, Path(parsed.config.out or run_dir / "export").expanduser())
+            _export(
+                parsed,
+                checkpoint,
+                Path(parsed.config.out or run_dir / getattr(parsed.model, "EXPORT_NAME", "export")).expanduser(),
+            )
             return
         _prepare(parsed, command)
         options = {} if command == "predict" else {"verbose": False}

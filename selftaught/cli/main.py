@@ -11,13 +11,13 @@ from selftaught import __version__
 from selftaught.cli import configs
 from selftaught.cli.ranks import is_first_rank
 from selftaught.console import printable
-from selftaught.errors import DivergenceError, UserError
+from selftaught.errors import DivergenceError, UserError, WorkerError
 
 COMMANDS = {
     "fit": "Train, or resume a run directory.",
     "validate": "Score a run on its validation data.",
     "test": "Score a run on its test data, and write test.json.",
-    "predict": "Show what a run has learned: a language model continues --data.prompt.",
+    "predict": "Show what a run has learned: text after --data.prompt, or an episode as a GIF.",
     "export": "Write a run's weights to --out, for use outside selftaught.",
     "configs": "List the bundled recipes and overlays, or print one by name.",
 }
@@ -36,7 +36,7 @@ def main() -> None:
         _dispatch(sys.argv[1:])
     except UserError as error:
         _fail(error, 2)
-    except DivergenceError as error:
+    except (DivergenceError, WorkerError) as error:
         _fail(error, 1)
     except KeyboardInterrupt:
         sys.exit(130)

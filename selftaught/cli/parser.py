@@ -1,23 +1,26 @@
 """LightningCLI with a run directory in place of its checkpoint and config handling."""
 
 import argparse
+import os
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 # A class must be imported before a config can give its short name.
+import selftaught.blockblast
 import selftaught.callbacks
 import selftaught.datamodules
 import selftaught.language
-import selftaught.lightning_modules  # noqa: F401
+import selftaught.lightning_modules
 from selftaught.cli.configs import Layer
 from selftaught.cli.parse_errors import explain
 from selftaught.cli.stacking import as_arguments
-from selftaught.errors import UserError
+from selftaught.errors import UserError, require_at_least
 from selftaught.run_directory import TRAINER_DEFAULTS, RunDirectory
 
 
@@ -33,6 +36,9 @@ class Parsed(LightningCLI):
         self.command = command
         self.run_dir = run_dir
         self._arguments = as_arguments(layers, flags)
+        for name in selftaught.blockblast.__all__:  # these bring numba with them, so they load only when named
+            if any(name in argument for argument in self._arguments):
+                getattr(selftaught.blockblast, name)
         try:
             super().__init__(
                 save_config_callback=None,
@@ -50,8 +56,11 @@ class Parsed(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--run_dir", type=str, help="The run's directory. Without it, fit makes one under runs/.")
         parser.add_argument("--ckpt_path", type=str, help="A checkpoint of the run other than its newest.")
+        parser.add_argument(
+            "--threads", type=int | None, help="torch's CPU threads on each rank. Null leaves its choice."
+        )
         if self.command == "export":
-            parser.add_argument("--out", type=str, help="The folder to write. The default is export/ in the run.")
+            parser.add_argument("--out", type=str, help="Where to write. The default is in the run directory.")
         parser.add_class_arguments(RunDirectory, "checkpoint", skip={"path"}, instantiate=False)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
@@ -72,6 +81,10 @@ class Parsed(LightningCLI):
         self.config = written
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        if (threads := self.config["threads"]) is not None:
+            require_at_least(1, threads=threads)
+            os.environ["OMP_NUM_THREADS"] = str(threads)  # or Lightning chooses again when it starts ranks
+            torch.set_num_threads(threads)
         self.run = RunDirectory(self.run_dir, **self.config["checkpoint"].as_dict())
         return self.run.trainer(**self.config_init["trainer"])
 

@@ -23,13 +23,15 @@ _FIXED_IN_TRAINER = (
 _ONLY_FOR_TRAINING = ("logger", "strategy", "devices", "num_nodes", "max_steps", "max_time", "limit_val_batches")
 
 
-def _flatten(value: Any, key: str = "") -> dict[str, Any]:
+def _flatten(value: Any, key: str = "", arguments: bool = False) -> dict[str, Any]:
     """Settings under the names that the command line knows them by."""
-    if not isinstance(value, dict):
+    # A mapping that is a setting's value, such as env_kwargs, is compared whole.
+    if not isinstance(value, dict) or ("." in key and "class_path" not in value and not arguments):
         return {key: value}
     flat: dict[str, Any] = {}
     for name, inner in value.items():
-        flat |= _flatten(inner, key if name in ("init_args", "class_path") else f"{key}.{name}".lstrip("."))
+        inner_key = key if name in ("init_args", "class_path") else f"{key}.{name}".lstrip(".")
+        flat |= _flatten(inner, inner_key, name == "init_args")
     return flat
 
 

@@ -9,7 +9,7 @@ import yaml
 from selftaught.cli.configs import Layer
 
 _ADDITIVE = ("callbacks", "logger")
-_TEXT_FLAGS = ("--data.prompt", "--data.corpus")
+_TEXT_FLAGS = ("--data.prompt", "--data.corpus", "--data.env", "--data.record_to")
 
 
 def as_arguments(layers: list[Layer], flags: list[str]) -> list[str]:

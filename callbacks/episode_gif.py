@@ -1,0 +1,27 @@
+"""Records an episode now and then, to watch a policy learn."""
+
+from pathlib import Path
+
+from lightning.pytorch import LightningModule, Trainer
+
+from selftaught.callbacks.periodic import EveryEnvSteps
+from selftaught.errors import require_at_least
+from selftaught.rl.protocols import Episodic
+
+
+class EpisodeGif(EveryEnvSteps):
+    """Writes `episodes/ENV_STEPS.gif` in the run directory, always from the same seed.
+
+    Args:
+        every_n_env_steps: Environment steps between recordings. The end of the run has one too.
+        max_steps: The cap on the episode. Null takes the DataModule's `record_steps`.
+    """
+
+    def __init__(self, every_n_env_steps: int = 100_000, max_steps: int | None = None) -> None:
+        super().__init__(every_n_env_steps)
+        require_at_least(1, max_steps=max_steps)
+        self.max_steps = max_steps
+
+    def act(self, trainer: Trainer, pl_module: LightningModule, data: Episodic) -> None:
+        if trainer.is_global_zero:
+            data.record(Path(trainer.default_root_dir) / "episodes" / f"{data.env_steps:012d}.gif", self.max_steps)

@@ -1,0 +1,61 @@
+"""Scores a policy on fixed seeds as it trains, and keeps the best checkpoint."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from selftaught import loop
+from selftaught.callbacks.periodic import EveryEnvSteps
+from selftaught.errors import UserError, require_at_least
+from selftaught.rl.protocols import Episodic
+from selftaught.storage import sync
+
+
+class Evaluation(EveryEnvSteps):
+    """Plays the validation seeds, logs `eval/...`, and saves `checkpoints/best.ckpt` at each new best.
+
+    Args:
+        every_n_env_steps: Environment steps between evaluations. The end of the run has one too.
+        episodes: Null takes the DataModule's `eval_episodes`.
+        max_steps: The cap on an episode. Null takes the DataModule's `eval_max_steps`.
+        monitor: The figure to maximise, such as `stages_mean`. A tie goes to the later checkpoint.
+    """
+
+    def __init__(
+        self,
+        every_n_env_steps: int = 100_000,
+        episodes: int | None = None,
+        max_steps: int | None = None,
+        monitor: str = "return_mean",
+    ) -> None:
+        super().__init__(every_n_env_steps)
+        require_at_least(1, episodes=episodes, max_steps=max_steps)
+        self.episodes = episodes
+        self.max_steps = max_steps
+        self.monitor = monitor.removeprefix("eval/")
+        self.best = -math.inf
+
+    def act(self, trainer: Trainer, pl_module: LightningModule, data: Episodic) -> None:
+        summary = data.evaluate(self.episodes, self.max_steps).summary()
+        if self.monitor not in summary:
+            raise UserError(f"Evaluation cannot monitor {self.monitor}. This environment gives: {', '.join(summary)}.")
+        loop.log_row(trainer, {f"eval/{name}": value for name, value in summary.items()})
+        loop.log_row(trainer, {"train/env_steps": data.env_steps})
+        trainer.progress_bar_metrics[f"eval/{self.monitor}"] = summary[self.monitor]
+        if summary[self.monitor] >= self.best:
+            self.best = summary[self.monitor]
+            folder = Path(trainer.default_root_dir) / "checkpoints"
+            trainer.save_checkpoint(staging := folder / "best.partial", weights_only=False)
+            if trainer.is_global_zero:
+                sync(staging)
+                os.replace(staging, folder / "best.ckpt")
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"best": self.best, "monitor": self.monitor}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.best = state_dict["best"] if state_dict["monitor"] == self.monitor else -math.inf

@@ -1,0 +1,38 @@
+# Block Blast with every piece and the adaptive dealer: PPO learns to score afterstates; minutes on 2 cores.
+seed_everything: 0
+threads: 1
+model:
+  class_path: PPO
+  init_args:
+    network:
+      class_path: Afterstate
+    lr: 0.005
+    final_lr_ratio: 0.0
+    entropy_coefficient: 0.005
+data:
+  class_path: Rollouts
+  init_args:
+    env: selftaught/BlockBlast-v0
+    env_kwargs:
+      shape_pool: all
+      hand_generator: adaptive_playable
+      # A good player dies too rarely to learn from that alone, so a crowded board costs a little at every move.
+      # Much more than this, and dying becomes the cheaper course.
+      rewards: {game_over: 1, game_over_early_weight: 0, filled: 0.0005, line_scale: 0, stage_complete: 0, contact_scale: 0}
+    num_envs: 512
+    rollout_steps: 32
+    minibatch_size: 2048
+    epochs: 1
+    gamma: 0.95
+    gae_lambda: 0.7
+    total_env_steps: 3276800
+    record_steps: 150
+trainer:
+  gradient_clip_val: 0.5
+  log_every_n_steps: 40
+  callbacks:
+    - class_path: Evaluation
+      init_args: {every_n_env_steps: 1000000, episodes: 32, max_steps: 1500, monitor: stages_mean}
+    - class_path: InfoMeans
+checkpoint:
+  every_n_train_steps: 400

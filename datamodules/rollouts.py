@@ -1,0 +1,364 @@
+"""Rollouts of the current policy in any Gymnasium environment, served as minibatches."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from selftaught import loop
+from selftaught.datamodules.experience import Experience
+from selftaught.errors import UserError, require_at_least, require_fraction
+from selftaught.rl.collector import Collector, tensors_of
+from selftaught.rl.environment_state import restored, storable
+from selftaught.rl.environments import Batched, Environments, InProcess, View
+from selftaught.rl.evaluation import TEST_SEED, TRAINING_SEED, VALIDATION_SEED, Episodes, play_episodes
+from selftaught.rl.moments import EPSILON, Moments
+from selftaught.rl.objective import Minibatch
+from selftaught.rl.policy import Policy
+from selftaught.rl.protocols import Actor
+from selftaught.rl.recipe import EnvRecipe
+from selftaught.rl.recording import Recording, record_episode
+from selftaught.rl.spaces import require_supported
+from selftaught.rl.workers import Subprocess
+
+log = logging.getLogger(__name__)
+
+
+class Rollouts(Experience):
+    """Collects a rollout, hands it out in shuffled minibatches for some epochs, and collects the next.
+
+    Args:
+        env: A Gymnasium id, or `module:id` to import the module that registers it.
+        env_kwargs: The environment's keyword arguments.
+        wrappers: Applied in order. Each is a class path or a name in `gymnasium.wrappers`, or a mapping with
+            `class_path` and `init_args`.
+        num_envs: Environments on each rank.
+        vector: `batched` is the environment's own vector form. `auto` takes that if there is one and there are no
+            wrappers, and otherwise `in_process`.
+        workers: Processes on each rank, for `subprocess`. Null is one for each core.
+        total_env_steps: The budget, over all ranks, and the horizon of the learning rate. Null never ends.
+        rollout_steps: Steps of each environment in a rollout.
+        minibatch_size: Transitions in a batch, on each rank. A rollout that it does not divide is split evenly.
+        epochs: Passes over each rollout.
+        gamma: The discount.
+        gae_lambda: GAE's trade of bias against variance.
+        normalize_advantages: Standardise them over each `rollout` of all ranks, or in each `minibatch`, or `never`.
+        normalize_rewards: Divide rewards by the running deviation of the discounted return.
+        target_kl: Drop the rest of a rollout's epochs once a step's approximate KL passes 1.5 times this.
+        eval_episodes: Episodes that `validate` and `test` play.
+        eval_max_steps: The cap on each of those episodes.
+        record_steps: The cap on the episode that `predict` records.
+        record_to: The GIF that `predict` writes. Null is `episode.gif` in the run directory.
+    """
+
+    CHANGEABLE = ("workers", "eval_episodes", "eval_max_steps", "record_steps", "record_to")
+
+    def __init__(
+        self,
+        env: str = "CartPole-v1",
+        env_kwargs: dict[str, Any] | None = None,
+        wrappers: list[str | dict[str, Any]] | None = None,
+        num_envs: int = 8,
+        vector: Literal["auto", "in_process", "subprocess", "batched"] = "auto",
+        workers: int | None = None,
+        total_env_steps: int | None = 100_000,
+        rollout_steps: int = 128,
+        minibatch_size: int = 256,
+        epochs: int = 4,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        normalize_advantages: Literal["rollout", "minibatch", "never"] = "rollout",
+        normalize_rewards: bool = False,
+        target_kl: float | None = None,
+        eval_episodes: int = 100,
+        eval_max_steps: int = 5000,
+        record_steps: int = 300,
+        record_to: str | None = None,
+    ) -> None:
+        super().__init__()
+        require_at_least(1, num_envs=num_envs, workers=workers, total_env_steps=total_env_steps, epochs=epochs)
+        require_at_least(2, rollout_steps=rollout_steps, minibatch_size=minibatch_size)
+        require_at_least(1, eval_episodes=eval_episodes, eval_max_steps=eval_max_steps, record_steps=record_steps)
+        require_at_least(0, target_kl=target_kl)
+        require_fraction(gamma=gamma, gae_lambda=gae_lambda)
+        self.recipe = EnvRecipe(env, dict(env_kwargs or {}), tuple(wrappers or ()))
+        self.num_envs = num_envs
+        self.vector = vector
+        self.workers = workers
+        self.total_env_steps = total_env_steps
+        self.rollout_steps = rollout_steps
+        self.minibatch_size = minibatch_size
+        self.epochs = epochs
+        self.gamma = gamma
+        self.gae_lambda = gae_lambda
+        self.normalize_advantages = normalize_advantages
+        self.normalize_rewards = normalize_rewards
+        self.target_kl = target_kl
+        self.eval_episodes = eval_episodes
+        self.eval_max_steps = eval_max_steps
+        self.record_steps = record_steps
+        self.record_to = record_to
+
+        self.env_steps = 0
+        self.budget_spent = 0.0
+        self.info_means: dict[str, float] = {}
+        self._statistics: dict[str, float] = {}
+        self._collector: Collector | None = None
+        # What the collector held when it was closed, for a save or another `fit` after that.
+        self._episodes: dict[str, Any] = {}
+        self._return_moments = Moments.of(np.empty(0))
+        self._data: Minibatch | None = None
+        self._rollouts = self._minibatches = self._served = 0
+        self._order = (-1, -1, np.empty(0, np.int64))
+        self._step_kls: list[torch.Tensor] = []
+
+    # Environments
+
+    def prepare_data(self) -> None:
+        """Make one environment, to learn its spaces and to fail early."""
+        if not hasattr(self, "action_space"):
+            with self.recipe.make() as env:
+                require_supported(env.observation_space, env.action_space, self.recipe.id)
+                self.observation_space, self.action_space = env.observation_space, env.action_space
+            self._batched = self.vector == "batched" or (self.vector == "auto" and self.recipe.is_batched())
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self.prepare_data()
+        if stage != "fit" or self._collector is not None:
+            return
+        self._validation_limit = self.attached.limit_val_batches
+        if self.attached.val_check_interval == 1.0:  # the end of an epoch never comes, so skip the sanity check too
+            self.attached.limit_val_batches = 0
+        if self.total_env_steps is not None:
+            if self.total_env_steps < self._all_envs:
+                raise UserError(f"total_env_steps must be at least one step of all {self._all_envs} environments.")
+            if (spare := self.total_env_steps % self._all_envs) and self.attached.is_global_zero:
+                log.info(
+                    "The last %d steps of the budget go unused: %d environments step together.", spare, self._all_envs
+                )
+        envs: Environments
+        if self.vector == "subprocess":
+            envs = Subprocess(self.recipe, self.num_envs, self.workers)
+        else:
+            envs = (Batched if self._batched else InProcess)(self.recipe, self.num_envs)
+        gather = lambda value: loop.gather_objects(self.attached, value)  # noqa: E731
+        self._collector = Collector(envs, self.gamma, self.gae_lambda, self.normalize_rewards, gather)
+        self._collector.return_moments = self._return_moments
+        self._restart_episodes()
+        if self._episodes:
+            self._collector.load_state_dict(self._episodes)
+
+    def _restart_episodes(self) -> None:
+        first = TRAINING_SEED + int(self._rng(0).integers(2**30))
+        self.collector.restart(range(first, first + self.num_envs))
+
+    def teardown(self, stage: str) -> None:
+        if self._collector is not None:
+            self._episodes, self._return_moments = self._collector.state_dict(), self._collector.return_moments
+            self._close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        if self._collector is not None:
+            self._close()
+
+    def _close(self) -> None:
+        self.collector.envs.close()
+        self._collector, self.attached.limit_val_batches = None, self._validation_limit
+
+    @property
+    def collector(self) -> Collector:
+        assert self._collector is not None
+        return self._collector
+
+    def _acting(self) -> AbstractContextManager[Policy]:
+        module = self.attached.lightning_module
+        if not isinstance(module, Actor):
+            raise UserError("Rollouts needs a module that acts, such as PPO.")
+        return module.acting()
+
+    def _rng(self, purpose: int) -> np.random.Generator:
+        key = (2, self.attached.global_rank, self._rollouts, purpose)
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
+
+    # Training
+
+    @property
+    def _all_envs(self) -> int:
+        return self.num_envs * self.attached.world_size
+
+    @property
+    def _steps_left(self) -> int:
+        if self.total_env_steps is None:
+            return self.rollout_steps
+        return (self.total_env_steps - self.env_steps) // self._all_envs
+
+    @property
+    def between_rollouts(self) -> bool:
+        return self._served == self._minibatches * self.epochs
+
+    @property
+    def progress(self) -> float | None:
+        return self.total_env_steps and self.env_steps / self.total_env_steps
+
+    @property
+    def finished(self) -> bool:
+        return self.between_rollouts and not self._steps_left
+
+    @property
+    def consumed(self) -> dict[str, int]:
+        return {"env_steps": self.env_steps}
+
+    def next_batch(self, rng: np.random.Generator) -> Minibatch:
+        if self.between_rollouts:
+            self._collect()
+        assert self._data is not None
+        epoch, number = divmod(self._served, self._minibatches)
+        if self._order[:2] != (self._rollouts, epoch):
+            # A rollout with fewer transitions than minibatches repeats some, so that all ranks take as many steps.
+            order = self._rng(1 + epoch).permutation(len(self._data.actions))
+            self._order = (self._rollouts, epoch, np.resize(order, max(len(order), self._minibatches)))
+        order = self._order[2]
+        rows = torch.from_numpy(
+            order[number * len(order) // self._minibatches : (number + 1) * len(order) // self._minibatches]
+        )
+        self._served += 1
+        batch = self._data.map(lambda column: column.index_select(0, rows))
+        if self.normalize_advantages == "minibatch" and len(rows) > 1:
+            deviation, mean = torch.std_mean(batch.advantages)
+            return batch._replace(advantages=(batch.advantages - mean) / (deviation + EPSILON))
+        return batch
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        # Lightning's general walk through a batch is slow beside a small network's step.
+        return batch.map(lambda x: x.to(device)) if isinstance(batch, Minibatch) and device.type != "cpu" else batch
+
+    def _collect(self) -> None:
+        trainer, steps = self.attached, min(self.rollout_steps, self._steps_left)
+        with self._acting() as policy:
+            # The statistics change only here, so a rollout is trained on as it was seen.
+            if policy.normalised_keys and self._rollouts:
+                seen = [] if self._data is None else [policy.moments_of(self._data.observations)]
+                policy.absorb([moments for rank in loop.gather_objects(trainer, seen) for moments in rank])
+            data, statistics, self.info_means = self.collector.collect(policy, steps)
+        if self.normalize_advantages == "rollout":
+            centred = data.advantages - statistics["advantage_mean"]
+            data = data._replace(advantages=centred / (statistics["advantage_std"] + EPSILON))
+        # A last rollout of one step can consist of resets alone; the previous one then serves, with nothing to gain.
+        if not len(data.actions) and self._data is not None:
+            data = self._data._replace(advantages=torch.zeros_like(self._data.advantages))
+        self._data, self._statistics = data, statistics
+        self.budget_spent = self.progress or 0.0
+        self.env_steps += steps * self._all_envs
+        self._rollouts, self._served = self._rollouts + 1, 0
+        # A whole number of optimiser steps, so that the next rollout begins at one.
+        per_step = self.minibatch_size * trainer.accumulate_grad_batches
+        self._minibatches = -(-steps * self.num_envs // per_step) * trainer.accumulate_grad_batches
+
+    def feed_back(self, approx_kl: torch.Tensor | None) -> None:
+        trainer = self.attached
+        if approx_kl is not None:
+            self._step_kls.append(approx_kl)
+        if not self.starts_step:
+            return
+        if self.target_kl is not None:
+            kls, self._step_kls = self._step_kls, []
+            if loop.gather(trainer, torch.stack(kls)).mean() > 1.5 * self.target_kl:
+                self._served = self._minibatches * self.epochs
+                trainer.should_stop |= self.finished
+        if loop.step_is_logged(trainer):
+            statistics = {f"rollout/{name}": value for name, value in self._statistics.items()}
+            loop.log_row(trainer, {"train/env_steps": self.env_steps, "train/rollouts": self._rollouts, **statistics})
+
+    # Whole episodes
+
+    def _play(self, view: View) -> np.ndarray:
+        return self._policy.play(*tensors_of(view, next(self._policy.parameters()).device)).cpu().numpy()
+
+    def evaluate(
+        self, episodes: int | None = None, max_steps: int | None = None, first_seed: int = VALIDATION_SEED
+    ) -> Episodes:
+        trainer = self.attached
+        seeds = range(first_seed, first_seed + (episodes or self.eval_episodes))[
+            trainer.global_rank :: trainer.world_size
+        ]
+        played = []
+        if seeds:
+            with closing(self._evaluation_envs(len(seeds))) as envs, self._acting() as self._policy:
+                played.append(play_episodes(envs, self._play, seeds, max_steps or self.eval_max_steps))
+        return Episodes.joined([part for rank in loop.gather_objects(trainer, played) for part in rank])
+
+    def _evaluation_envs(self, count: int) -> Environments:
+        """Batched only if each game can then have its own seed, so that a result does not depend on `vector`."""
+        if self._batched:
+            if (envs := Batched(self.recipe, count)).seeds_each:
+                return envs
+            envs.close()
+        return InProcess(self.recipe, count)
+
+    def record(self, path: Path, max_steps: int | None = None) -> Recording:
+        with self._acting() as self._policy:
+            return record_episode(self.recipe, self._play, VALIDATION_SEED, max_steps or self.record_steps, path)
+
+    def val_dataloader(self) -> "_Once":
+        return _Once(self.evaluate)
+
+    def test_dataloader(self) -> "_Once":
+        return _Once(lambda: self.evaluate(first_seed=TEST_SEED))
+
+    def predict_dataloader(self) -> "_Once":
+        folder = self.run_dir if self.run_dir and self.has_checkpoint else Path()
+        return _Once(lambda: self.record(Path(self.record_to or folder / "episode.gif").expanduser()))
+
+    # State
+
+    def shared_state(self) -> dict[str, Any]:
+        moments = self._collector.return_moments if self._collector else self._return_moments
+        return {
+            "env_steps": self.env_steps,
+            "budget_spent": self.budget_spent,
+            "rollouts": self._rollouts,
+            "statistics": self._statistics,
+            "info_means": self.info_means,
+            "return_moments": storable(tuple(moments)),
+        }
+
+    def load_shared_state(self, state: dict[str, Any]) -> None:
+        self.env_steps, self.budget_spent, self._rollouts = state["env_steps"], state["budget_spent"], state["rollouts"]
+        self._statistics, self.info_means = state["statistics"], state["info_means"]
+        self.collector.return_moments = Moments(*restored(state["return_moments"]))
+        self._restart_episodes()
+
+    def rank_state(self) -> dict[str, Any]:
+        rollout = {"data": self._data and tuple(self._data), "minibatches": self._minibatches, "served": self._served}
+        return {"episodes": self._collector.state_dict() if self._collector else self._episodes, "rollout": rollout}
+
+    def load_rank_state(self, state: dict[str, Any]) -> None:
+        rollout = state["rollout"]
+        self._data = rollout["data"] and Minibatch(*rollout["data"])
+        self._minibatches, self._served = rollout["minibatches"], rollout["served"]
+        if state["episodes"]:
+            self.collector.load_state_dict(state["episodes"])
+        elif self.attached.is_global_zero:
+            log.warning(
+                "%s has no state_dict and load_state_dict, so the episodes that were under way start again, and the "
+                "run will differ from an uninterrupted one.",
+                self.collector.envs.stateless_layer,
+            )
+
+
+class _Once:
+    """A loader of one batch, which is made when it is asked for: after the weights are loaded."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.make = make
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[Any]:
+        yield self.make()

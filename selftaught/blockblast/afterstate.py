@@ -1,0 +1,115 @@
+"""A small network scores the position that each legal move leaves. The scores are the logits."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import nn
+
+from selftaught.blockblast import engine
+from selftaught.blockblast.bitboard import inside_of
+from selftaught.blockblast.features import FEATURES, describe
+from selftaught.blockblast.moves import expand
+from selftaught.blockblast.search import plan
+from selftaught.errors import UserError, require_at_least
+from selftaught.rl.networks import Architecture, Network, initialise
+from selftaught.rl.spaces import Tensors
+
+_CHUNK = 8192  # rows at a time, so that the hidden layer stays in the processor's cache
+
+
+def board_size(observations: Space, network: str) -> int:
+    if not isinstance(observations, spaces.Dict) or set(observations) != {
+        "board",
+        "valid_actions",
+        "hand",
+        "available",
+    }:
+        raise UserError(f"{network} plays Block Blast only. For other environments use --model.network MLP.")
+    return int(observations["board"].shape[-1])  # type: ignore[index]
+
+
+@dataclass
+class Afterstate(Architecture):
+    """Scores afterstates from 48 features of the board and of the pieces still in hand.
+
+    Args:
+        hidden: The width of the scorer's hidden layer. The critic has two layers of twice that.
+        lookahead: Let the feature that marks a lost position also test whether the two pieces left can both be played.
+        search_width: At play time, search the whole hand, keeping this many positions at each depth. 0 plays the move
+            with the best score. Training never searches.
+        search_finalists: Above 1, the search tries each large shape on this many of its best boards before it chooses.
+    """
+
+    hidden: int = 32
+    lookahead: bool = False
+    search_width: int = 0
+    search_finalists: int = 1
+
+    def __post_init__(self) -> None:
+        require_at_least(1, hidden=self.hidden, search_finalists=self.search_finalists)
+        require_at_least(0, search_width=self.search_width)
+
+    def build(self, observations: Space, actions: Space) -> "AfterstateNetwork":
+        return AfterstateNetwork(self, board_size(observations, "Afterstate"))
+
+
+class AfterstateNetwork(Network):
+    reads_exact_observations = True
+
+    def __init__(self, settings: Afterstate, size: int) -> None:
+        super().__init__()
+        self.settings = settings
+        self.size = size
+        self.inside = inside_of(size)
+        self._described_by = (size, self.inside, settings.lookahead)
+        width = settings.hidden
+        self.scorer = nn.Sequential(nn.Linear(FEATURES, width), nn.ReLU(inplace=True), nn.Linear(width, 1, bias=False))
+        self.critic = nn.Sequential(
+            nn.Linear(FEATURES, 2 * width),
+            nn.ReLU(),
+            nn.Linear(2 * width, 2 * width),
+            nn.ReLU(),
+            nn.Linear(2 * width, 1),
+        )
+        initialise(self, 2**0.5)
+        initialise(self.scorer[-1], 0.01)
+        initialise(self.critic[-1], 1.0)
+
+    def _apply_to(self, layers: nn.Module, positions: np.ndarray) -> torch.Tensor:
+        weight = next(self.parameters())
+        chunks = (positions[start : start + _CHUNK] for start in range(0, max(1, len(positions)), _CHUNK))
+        features = (torch.from_numpy(describe(chunk, *self._described_by)).to(weight) for chunk in chunks)
+        return torch.cat([layers(chunk) for chunk in features])[:, 0]
+
+    def _positions(self, observations: Tensors) -> np.ndarray:
+        assert isinstance(observations, dict)
+        kinds = {"board": torch.int32, "hand": torch.int32, "available": torch.int8}
+        return engine.positions(
+            *(observations[name].to("cpu", kind).contiguous().numpy() for name, kind in kinds.items())
+        )
+
+    def _logits(self, positions: np.ndarray) -> torch.Tensor:
+        children, parents, actions = expand(positions, self.size, self.inside)
+        scores, choices = self._apply_to(self.scorer, children), 3 * self.size**2
+        slots = torch.from_numpy(parents * choices + actions).to(scores.device)
+        return scores.new_zeros(len(positions) * choices).scatter(0, slots, scores).view(-1, choices)
+
+    def forward(self, observations: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+        positions = self._positions(observations)
+        return self._logits(positions), self._apply_to(self.critic, positions)
+
+    def playing(self, observations: Tensors) -> torch.Tensor:
+        positions = self._positions(observations)
+        logits = self._logits(positions)
+        if self.settings.search_width:
+            actions = plan(
+                positions, self.size, self._scores, self.settings.search_width, self.settings.search_finalists
+            )
+            planned = np.flatnonzero(actions >= 0)
+            logits[planned, actions[planned]] = logits[planned].amax(dim=1).abs() * 2 + 10
+        return logits
+
+    def _scores(self, positions: np.ndarray) -> np.ndarray:
+        return self._apply_to(self.scorer, positions).detach().float().cpu().numpy()

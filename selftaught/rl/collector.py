@@ -1,0 +1,147 @@
+"""Runs a policy in environments, and turns what happened into training data."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from selftaught.rl.environment_state import restored, storable
+from selftaught.rl.environments import Environments, View
+from selftaught.rl.moments import CLIP, EPSILON, Moments
+from selftaught.rl.objective import Minibatch, advantages_of
+from selftaught.rl.policy import Policy
+from selftaught.rl.spaces import each, outputs_for, stack, to_tensors
+
+Gather = Callable[[Any], list[Any]]
+"""Returns every rank's value."""
+
+
+class Rollout(NamedTuple):
+    data: Minibatch
+    statistics: dict[str, float]
+    """Over all ranks. Episode means are absent if no episode ended."""
+    info_means: dict[str, float]
+
+
+def tensors_of(view: View, device: torch.device) -> tuple[Any, torch.Tensor | None]:
+    observations, masks = to_tensors(view.observations), None if view.masks is None else torch.from_numpy(view.masks)
+    if device.type == "cpu":
+        return observations, masks
+    return each(lambda x: x.to(device), observations), None if masks is None else masks.to(device)
+
+
+class Collector:
+    """Episodes run on from one rollout into the next."""
+
+    def __init__(
+        self,
+        envs: Environments,
+        gamma: float,
+        gae_lambda: float,
+        normalise_rewards: bool,
+        gather: Gather = lambda x: [x],
+    ) -> None:
+        self.envs = envs
+        self.gamma = gamma
+        self.gae_lambda = gae_lambda
+        self.normalise_rewards = normalise_rewards
+        self.gather = gather
+        self.return_moments = Moments.of(np.empty(0))
+
+    def restart(self, seeds: Sequence[int]) -> None:
+        self.view = self.envs.reset(seeds)
+        self._episodes = np.zeros((3, self.envs.count))
+        """Each environment's return, length and discounted return so far."""
+
+    @torch.no_grad()
+    def collect(self, policy: Policy, steps: int) -> Rollout:
+        device, shape = next(policy.parameters()).device, (steps, self.envs.count)
+        rewards, discounted = np.zeros(shape), np.zeros(shape)
+        ended, terminated, real = np.zeros(shape, bool), np.zeros(shape, bool), np.ones(shape, bool)
+        views, choices, finished = [], [], []
+        finals: dict[tuple[int, int], Any] = {}
+        infos: dict[str, list[np.ndarray]] = defaultdict(list)
+        for now in range(steps):
+            distribution, values = policy(*tensors_of(self.view, device))
+            actions = distribution.sample()
+            views.append(self.view)
+            choices.append((actions, distribution.log_prob(actions), values))
+            step = self.envs.step(actions.cpu().numpy())
+            self.view, rewards[now], terminated[now] = step.view, step.rewards, step.terminated
+            ended[now] = step.terminated | step.truncated
+            if step.idle is not None:
+                real[now] = ~step.idle
+            for index, observation in step.final.items():
+                finals[now, index] = observation
+            for key, numbers in step.infos.items():
+                infos[key].append(numbers if step.idle is None else numbers[~step.idle])
+
+        for now in range(steps):
+            self._episodes[2] *= self.gamma
+            self._episodes += (rewards[now], real[now], rewards[now])
+            discounted[now] = self._episodes[2]
+            if ended[now].any():
+                finished.append(self._episodes[:2, ended[now]])
+                self._episodes[:, ended[now]] = 0
+
+        actions, log_probs, values = (torch.stack(parts).cpu() for parts in zip(*choices, strict=True))
+        next_values = np.concatenate([values[1:].numpy(), self._values(policy, self.view.observations)[None]])
+        next_values[terminated] = 0
+        if finals:
+            next_values[tuple(zip(*finals, strict=True))] = self._values(policy, stack(list(finals.values())))
+        if self.normalise_rewards:
+            self.return_moments = Moments.pooled([self.return_moments, *self.gather(Moments.of(discounted[real]))])
+            rewards = (rewards / np.sqrt(self.return_moments.variance + EPSILON)).clip(-CLIP, CLIP)
+        advantages = advantages_of(rewards, values.numpy(), next_values, ended, self.gamma, self.gae_lambda)
+        returns = advantages + values.numpy()
+
+        observations, keep = to_tensors(stack([view.observations for view in views])), torch.from_numpy(real)
+        data = Minibatch(
+            observations, self._masks(views), actions, log_probs, values, to_tensors(advantages), to_tensors(returns)
+        ).map(lambda x: x.flatten(0, 1) if real.all() else x[keep])
+        episodes = np.concatenate(finished or [np.empty((2, 0))], axis=1)
+        samples = {"return": episodes[0], "length": episodes[1], "advantage": advantages[real], "target": returns[real]}
+        return Rollout(data, *self._summarise(samples, {key: np.concatenate(parts) for key, parts in infos.items()}))
+
+    def _values(self, policy: Policy, observations: Any) -> np.ndarray:
+        return policy(*tensors_of(View(observations, None), next(policy.parameters()).device))[1].cpu().numpy()
+
+    def _masks(self, views: list[View]) -> torch.Tensor | None:
+        if all(view.masks is None for view in views):
+            return None
+        everything = np.ones((self.envs.count, outputs_for(self.envs.action_space)), bool)
+        return torch.from_numpy(np.stack([everything if view.masks is None else view.masks for view in views]))
+
+    def _summarise(
+        self, samples: dict[str, np.ndarray], infos: dict[str, np.ndarray]
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        local = [{key: Moments.of(x[~np.isnan(x)]) for key, x in group.items()} for group in (samples, infos)]
+        ranks = self.gather(local)
+        own, info = (
+            {key: Moments.pooled(rank[group][key] for rank in ranks if key in rank[group]) for key in keys}
+            for group, keys in enumerate([list(samples), sorted({key for rank in ranks for key in rank[1]})])
+        )
+        advantage, target = own["advantage"], own["target"]
+        statistics = {
+            "episodes": own["return"].samples,
+            "advantage_mean": float(advantage.mean),
+            "advantage_std": float(np.sqrt(advantage.variance * advantage.samples / max(1, advantage.samples - 1))),
+        }
+        if target.variance > 0:
+            statistics["explained_variance"] = float(1 - advantage.variance / target.variance)
+        if own["return"].samples:
+            statistics |= {"return_mean": float(own["return"].mean), "length_mean": float(own["length"].mean)}
+        return statistics, {key: float(moments.mean) for key, moments in info.items() if moments.samples}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Empty if the environments cannot be saved."""
+        if self.envs.stateless_layer:
+            return {}
+        return storable({"environments": self.envs.save(), "view": tuple(self.view), "episodes": self._episodes})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = restored(state)
+        self.envs.load(state["environments"])
+        self.view, self._episodes = View(*state["view"]), state["episodes"]

@@ -1,0 +1,82 @@
+"""Action distributions over a batch. They skip `torch.distributions`' checks, which cost more than a small network."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+# Its probability is exactly zero. Minus infinity would also give that, and then 0 × −∞ in the entropy.
+_MASKED = -1e30
+_HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
+
+
+class Distribution(Protocol):
+    def sample(self) -> torch.Tensor: ...
+
+    def mode(self) -> torch.Tensor: ...
+
+    def log_prob(self, actions: torch.Tensor) -> torch.Tensor: ...
+
+    def entropy(self) -> torch.Tensor: ...
+
+
+class Categorical:
+    def __init__(self, logits: torch.Tensor, masks: torch.Tensor | None) -> None:
+        self.log_probs = (logits if masks is None else logits.where(masks, _MASKED)).log_softmax(-1)
+
+    @property
+    def probs(self) -> torch.Tensor:
+        return self.log_probs.softmax(-1)  # on a CPU, exp is many times slower where it underflows
+
+    def sample(self) -> torch.Tensor:
+        totals = self.probs.cumsum(-1)
+        # A point in (0, total] is first reached by an action whose probability is above zero.
+        points = (1 - torch.rand_like(totals[:, -1:])) * totals[:, -1:]
+        return (totals < points).sum(-1)
+
+    def mode(self) -> torch.Tensor:
+        return self.log_probs.argmax(-1)
+
+    def log_prob(self, actions: torch.Tensor) -> torch.Tensor:
+        return self.log_probs.gather(-1, actions[:, None])[:, 0]
+
+    def entropy(self) -> torch.Tensor:
+        return -(self.probs * self.log_probs).sum(-1)
+
+
+class MultiCategorical:
+    """Independent choices, whose logits and masks lie end to end."""
+
+    def __init__(self, logits: torch.Tensor, masks: torch.Tensor | None, sizes: Sequence[int]) -> None:
+        each_mask = [None] * len(sizes) if masks is None else masks.split(list(sizes), -1)
+        self.parts = [Categorical(*pair) for pair in zip(logits.split(list(sizes), -1), each_mask, strict=True)]
+
+    def sample(self) -> torch.Tensor:
+        return torch.stack([part.sample() for part in self.parts], -1)
+
+    def mode(self) -> torch.Tensor:
+        return torch.stack([part.mode() for part in self.parts], -1)
+
+    def log_prob(self, actions: torch.Tensor) -> torch.Tensor:
+        return torch.stack([part.log_prob(actions[:, index]) for index, part in enumerate(self.parts)]).sum(0)
+
+    def entropy(self) -> torch.Tensor:
+        return torch.stack([part.entropy() for part in self.parts]).sum(0)
+
+
+class Gaussian:
+    def __init__(self, means: torch.Tensor, log_std: torch.Tensor) -> None:
+        self.means, self.log_std = means, log_std
+
+    def sample(self) -> torch.Tensor:
+        return self.means + self.log_std.exp() * torch.randn_like(self.means)
+
+    def mode(self) -> torch.Tensor:
+        return self.means
+
+    def log_prob(self, actions: torch.Tensor) -> torch.Tensor:
+        return (-0.5 * ((actions - self.means) / self.log_std.exp()).square() - self.log_std - _HALF_LOG_TAU).sum(-1)
+
+    def entropy(self) -> torch.Tensor:
+        return (0.5 + _HALF_LOG_TAU + self.log_std).sum().expand(len(self.means))

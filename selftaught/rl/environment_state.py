@@ -1,0 +1,90 @@
+"""Saving an environment in mid-episode: by its own `state_dict` and `load_state_dict`, or by what we know of it."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import wrappers
+
+_CLASSIC_CONTROL = "gymnasium.envs.classic_control."
+_CLASSIC_FIELDS = ("state", "steps_beyond_terminated", "last_u", "steps", "prev_done")
+_WRAPPER_FIELDS: dict[type, tuple[str, ...]] = {
+    wrappers.TimeLimit: ("_elapsed_steps",),
+    **dict.fromkeys(
+        [
+            wrappers.ClipAction,
+            wrappers.ClipReward,
+            wrappers.DtypeObservation,
+            wrappers.FilterObservation,
+            wrappers.FlattenObservation,
+            wrappers.OrderEnforcing,
+            wrappers.PassiveEnvChecker,
+            wrappers.RescaleAction,
+            wrappers.RescaleObservation,
+            wrappers.ReshapeObservation,
+        ],
+        (),
+    ),
+}
+
+
+def storable(value: Any) -> Any:
+    """`value` with its NumPy arrays and scalars in a form that `weights_only` loading accepts."""
+    if isinstance(value, np.ndarray | np.generic):
+        return {"numpy": torch.from_numpy(np.array(value)), "scalar": isinstance(value, np.generic)}
+    if isinstance(value, dict):
+        return {key: storable(inner) for key, inner in value.items()}
+    return type(value)(map(storable, value)) if type(value) in (list, tuple) else value
+
+
+def restored(value: Any) -> Any:
+    if isinstance(value, dict) and value.keys() == {"numpy", "scalar"}:
+        array = value["numpy"].cpu().numpy().copy()
+        return array[()] if value["scalar"] else array
+    if isinstance(value, dict):
+        return {key: restored(inner) for key, inner in value.items()}
+    return type(value)(map(restored, value)) if type(value) in (list, tuple) else value
+
+
+def _layers(env: Any) -> list[Any]:
+    return [env, *_layers(env.env)] if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper) else [env]
+
+
+def _own_methods(layer: Any) -> bool:
+    return hasattr(type(layer), "state_dict") and hasattr(type(layer), "load_state_dict")
+
+
+def _is_classic(layer: Any) -> bool:
+    return type(layer).__module__.startswith(_CLASSIC_CONTROL)
+
+
+def stateless_layer(env: Any) -> str | None:
+    """The name of the first wrapper or environment whose state cannot be saved, if there is one."""
+    opaque = (
+        each for each in _layers(env) if not (_own_methods(each) or _is_classic(each) or type(each) in _WRAPPER_FIELDS)
+    )
+    return next((type(layer).__name__ for layer in opaque), None)
+
+
+def save(env: Any) -> list[Any]:
+    states = []
+    for layer in _layers(env):
+        fields = _CLASSIC_FIELDS if _is_classic(layer) else _WRAPPER_FIELDS.get(type(layer), ())
+        own = (
+            layer.state_dict()
+            if _own_methods(layer)
+            else {name: vars(layer)[name] for name in fields if name in vars(layer)}
+        )
+        states.append(own)
+    return [*states, env.unwrapped.np_random.bit_generator.state]
+
+
+def load(env: Any, states: list[Any]) -> None:
+    """The environment has been reset."""
+    for layer, state in zip(_layers(env), states[:-1], strict=True):
+        if _own_methods(layer):
+            layer.load_state_dict(state)
+        else:
+            vars(layer).update(state)
+    env.unwrapped.np_random.bit_generator.state = states[-1]

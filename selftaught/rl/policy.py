@@ -1,0 +1,59 @@
+"""A network with what surrounds it: observation normalisation before, and a masked distribution after."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from gymnasium import Space, spaces
+from torch import nn
+
+from selftaught.errors import UserError
+from selftaught.rl.distributions import Categorical, Distribution, Gaussian, MultiCategorical
+from selftaught.rl.moments import Moments, Normaliser
+from selftaught.rl.networks import Architecture
+from selftaught.rl.spaces import Tensors, is_image
+
+
+class Policy(nn.Module):
+    def __init__(self, architecture: Architecture, observations: Space, actions: Space, normalise: bool) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.observation_space, self.action_space = observations, actions
+        self.network = architecture.build(observations, actions)
+        if normalise and self.network.reads_exact_observations:
+            raise UserError(f"{type(architecture).__name__} reads exact observations. Turn normalize_observations off.")
+        leaves = dict(observations.items()) if isinstance(observations, spaces.Dict) else {"": observations}
+        boxes = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, spaces.Box) and not is_image(leaf)}
+        self.normalised_keys = list(boxes) if normalise else []
+        self.normalisers = nn.ModuleList(Normaliser(boxes[key].shape) for key in self.normalised_keys)
+
+    def normalised(self, observations: Tensors) -> Tensors:
+        for key, normaliser in zip(self.normalised_keys, self.normalisers, strict=True):
+            if isinstance(observations, dict):
+                observations = observations | {key: normaliser(observations[key])}
+            else:
+                observations = normaliser(observations)
+        return observations
+
+    def moments_of(self, observations: Tensors) -> dict[str, Moments]:
+        leaves = observations if isinstance(observations, dict) else {"": observations}
+        return {key: Moments.of(leaves[key].cpu().numpy()) for key in self.normalised_keys}
+
+    def absorb(self, ranks: Sequence[Mapping[str, Moments]]) -> None:
+        """Add every rank's `moments_of` to the statistics."""
+        for key, normaliser in zip(self.normalised_keys, self.normalisers, strict=True):
+            normaliser.absorb(moments[key] for moments in ranks)  # type: ignore[operator]
+
+    def _distribution(self, outputs: torch.Tensor, masks: torch.Tensor | None) -> Distribution:
+        if isinstance(self.action_space, spaces.Discrete):
+            return Categorical(outputs.float(), masks)
+        if isinstance(self.action_space, spaces.MultiDiscrete):
+            return MultiCategorical(outputs.float(), masks, self.action_space.nvec.tolist())
+        return Gaussian(outputs.float(), self.network.log_std.float())  # type: ignore[arg-type]
+
+    def forward(self, observations: Tensors, masks: torch.Tensor | None) -> tuple[Distribution, torch.Tensor]:
+        outputs, values = self.network(self.normalised(observations))
+        return self._distribution(outputs, masks), values.float()
+
+    def play(self, observations: Tensors, masks: torch.Tensor | None) -> torch.Tensor:
+        """The likeliest legal actions."""
+        return self._distribution(self.network.playing(self.normalised(observations)), masks).mode()
