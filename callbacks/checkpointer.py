@@ -1,5 +1,6 @@
 """Saves a run at the moments from which Lightning resumes exactly, and keeps `metrics.csv` in step with it."""
 
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -8,6 +9,7 @@ from lightning.pytorch.callbacks import Checkpoint, Timer
 from selftaught import checkpoints, loop
 from selftaught.errors import UserError
 from selftaught.metrics_file import MetricsFile, Row
+from selftaught.protocols import HasMilestones
 
 
 class Checkpointer(Checkpoint):
@@ -25,6 +27,7 @@ class Checkpointer(Checkpoint):
         self.keep = keep
         self._restored_row: Row = {}
         self._saved_step = 0
+        self._milestones: HasMilestones | None = None
         self._pausing = False
         self._at_epoch_end = False
         self._muted: tuple[int, int | float] | None = None
@@ -50,8 +53,10 @@ class Checkpointer(Checkpoint):
             )
         self._saved_step = trainer.global_step
         self._pausing = False
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        self._milestones = data if isinstance(data, HasMilestones) else None
         if trainer.is_global_zero:
-            self.folder.rewind(trainer.global_step)
+            self.folder.rewind(trainer.global_step, Path(trainer.ckpt_path) if trainer.ckpt_path else None)
             self.metrics.rewind(self._restored_row)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
@@ -91,9 +96,10 @@ class Checkpointer(Checkpoint):
             self._at_epoch_end and trainer.current_epoch + 1 == trainer.max_epochs
         )
         periodic = step // self.every_n_train_steps > self._saved_step // self.every_n_train_steps
-        if step > self._saved_step and (stopping or at_limit or periodic):
+        milestone = self._milestones.milestone if self._milestones else None
+        if step > self._saved_step and (stopping or at_limit or periodic or milestone):
             self.metrics.log_metrics(unwritten, loop.logged_step(trainer) - self._at_epoch_end)
-            self._save(trainer)
+            self._save(trainer, milestone)
         if stopping:
             trainer.should_stop = True
             if not loop.finished(trainer):
@@ -101,10 +107,10 @@ class Checkpointer(Checkpoint):
                 self._muted = (trainer.log_every_n_steps, trainer.limit_val_batches)  # type: ignore[attr-defined]
                 trainer.log_every_n_steps = trainer.limit_val_batches = 0  # type: ignore[attr-defined]
 
-    def _save(self, trainer: Trainer) -> None:
+    def _save(self, trainer: Trainer, milestone: str | None) -> None:
         trainer.save_checkpoint(self.folder.staging, weights_only=False)
         if trainer.is_global_zero:
             self.metrics.sync()
-            self.folder.publish(trainer.global_step, self.keep)
+            self.folder.publish(trainer.global_step, self.keep, milestone)
         trainer.strategy.barrier()
         self._saved_step = trainer.global_step

@@ -20,6 +20,7 @@ class Progress(ProgressBar):
         super().__init__()
         self._enabled = True
         self._shown_at = 0.0
+        self._activity = ""
         self._meter: Meter | None = None
         self._stack = ExitStack()
 
@@ -44,10 +45,29 @@ class Progress(ProgressBar):
         if self._meter and (now := time.monotonic()) - self._shown_at > _REFRESH_SECONDS:
             self._shown_at = now
             metrics = (f"{name} {value:.4g}" for name, value in trainer.progress_bar_metrics.items())
-            self._meter.update(_done(trainer), "  ".join([f"step {trainer.global_step}", *metrics]))
+            parts = [self._activity, f"step {trainer.global_step}", *metrics]
+            self._meter.update(_done(trainer), "  ".join(filter(None, parts)))
+
+    def show_activity(self, activity: str, share: float | None) -> None:
+        new, self._activity = activity != self._activity, activity
+        if self._meter and (new or time.monotonic() - self._shown_at > _REFRESH_SECONDS):
+            self._shown_at = time.monotonic()
+            detail = activity if share is None else f"{activity} ({share:.0%} sampled)"
+            self._meter.update(_done(self.trainer) if self.trainer.state.fn == "fit" else None, detail, at_once=new)
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._open("Testing", 0.0)
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._open("Predicting", 0.0)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            self._open("Validating", 0.0)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            self._close()
 
     def on_test_batch_end(
         self,
@@ -61,7 +81,7 @@ class Progress(ProgressBar):
         if self._meter:
             self._meter.update((batch_idx + 1) / trainer.num_test_batches[dataloader_idx])
 
-    on_train_end = on_test_end = on_exception = _close
+    on_train_end = on_test_end = on_predict_end = on_exception = _close
 
 
 def _done(trainer: Trainer) -> float | None:

@@ -164,7 +164,7 @@ class Curriculum(Experience):
         super().setup(stage)
         self.prepare_data()
         if stage == "fit" and not self._held_out("validation", None):
-            self.attached.limit_val_batches = 0
+            self.skip_validation()
         if stage == "fit" and self.run_dir and self.attached.is_global_zero:
             if not self.has_checkpoint:
                 self.tokenizer.save(self.run_dir / "tokenizer")

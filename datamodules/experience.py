@@ -3,7 +3,7 @@
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 
 from selftaught import checkpoints, cpu, loop
 from selftaught.errors import UserError, require_at_least
-from selftaught.protocols import KeepsRun
+from selftaught.protocols import KeepsRun, ShowsActivity
 
 CHECKPOINT_KEY = "experience"
 _ENDLESS = 2**53
@@ -39,6 +39,7 @@ class Experience(LightningDataModule, ABC):
         self.seed = 0
         self.cursor = 0
         """Batches that this rank has handed out."""
+        self._validation_limit: int | float | None = None
 
     @abstractmethod
     def next_batch(self, rng: np.random.Generator) -> Any:
@@ -112,6 +113,28 @@ class Experience(LightningDataModule, ABC):
         if not any(isinstance(callback, _FixedKey) for callback in callbacks):
             callbacks.insert(0, _FixedKey())
 
+    def skip_validation(self) -> None:
+        """Turn validation and the sanity check off until this `fit` ends."""
+        if self._validation_limit is None:
+            self._validation_limit, self.attached.limit_val_batches = self.attached.limit_val_batches, 0
+
+    def validate_only_on_request(self) -> None:
+        """For a run without epochs, which validates only if the Trainer has a `val_check_interval`."""
+        if self.attached.val_check_interval == 1.0 and isinstance(self.attached.val_check_interval, float):
+            self.skip_validation()
+
+    def teardown(self, stage: str) -> None:
+        if self._validation_limit is not None:
+            self.attached.limit_val_batches, self._validation_limit = self._validation_limit, None
+
+    def on_exception(self, exception: BaseException) -> None:
+        Experience.teardown(self, "fit")
+
+    def announce(self, activity: str, share: float | None = None) -> None:
+        """Tell the progress display what a slow `next_batch` is doing, and how much of that is done."""
+        if isinstance(display := self.attached.progress_bar_callback, ShowsActivity):
+            display.show_activity(activity, share)
+
     def train_dataloader(self) -> "_Loader":
         trainer = self.attached
         loop.require_stoppable(trainer)
@@ -178,6 +201,19 @@ class _Loader:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         pass
+
+
+class Once:
+    """A loader of one batch, which is made when it is asked for: after the weights are loaded."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.make = make
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[Any]:
+        yield self.make()
 
 
 class _FixedKey(Callback):

@@ -1,7 +1,6 @@
 """Rollouts of the current policy in any Gymnasium environment, served as minibatches."""
 
 import logging
-from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 
 from selftaught import loop
-from selftaught.datamodules.experience import Experience
+from selftaught.datamodules.experience import Experience, Once
 from selftaught.errors import UserError, require_at_least, require_fraction
 from selftaught.rl.collector import Collector, tensors_of
 from selftaught.rl.environment_state import restored, storable
@@ -131,9 +130,7 @@ class Rollouts(Experience):
         self.prepare_data()
         if stage != "fit" or self._collector is not None:
             return
-        self._validation_limit = self.attached.limit_val_batches
-        if self.attached.val_check_interval == 1.0:  # the end of an epoch never comes, so skip the sanity check too
-            self.attached.limit_val_batches = 0
+        self.validate_only_on_request()
         if self.total_env_steps is not None:
             if self.total_env_steps < self._all_envs:
                 raise UserError(f"total_env_steps must be at least one step of all {self._all_envs} environments.")
@@ -158,17 +155,19 @@ class Rollouts(Experience):
         self.collector.restart(range(first, first + self.num_envs))
 
     def teardown(self, stage: str) -> None:
+        super().teardown(stage)
         if self._collector is not None:
             self._episodes, self._return_moments = self._collector.state_dict(), self._collector.return_moments
             self._close()
 
     def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
         if self._collector is not None:
             self._close()
 
     def _close(self) -> None:
         self.collector.envs.close()
-        self._collector, self.attached.limit_val_batches = None, self._validation_limit
+        self._collector = None
 
     @property
     def collector(self) -> Collector:
@@ -304,15 +303,15 @@ class Rollouts(Experience):
         with self._acting() as self._policy:
             return record_episode(self.recipe, self._play, VALIDATION_SEED, max_steps or self.record_steps, path)
 
-    def val_dataloader(self) -> "_Once":
-        return _Once(self.evaluate)
+    def val_dataloader(self) -> Once:
+        return Once(self.evaluate)
 
-    def test_dataloader(self) -> "_Once":
-        return _Once(lambda: self.evaluate(first_seed=TEST_SEED))
+    def test_dataloader(self) -> Once:
+        return Once(lambda: self.evaluate(first_seed=TEST_SEED))
 
-    def predict_dataloader(self) -> "_Once":
+    def predict_dataloader(self) -> Once:
         folder = self.run_dir if self.run_dir and self.has_checkpoint else Path()
-        return _Once(lambda: self.record(Path(self.record_to or folder / "episode.gif").expanduser()))
+        return Once(lambda: self.record(Path(self.record_to or folder / "episode.gif").expanduser()))
 
     # State
 
@@ -349,16 +348,3 @@ class Rollouts(Experience):
                 "run will differ from an uninterrupted one.",
                 self.collector.envs.stateless_layer,
             )
-
-
-class _Once:
-    """A loader of one batch, which is made when it is asked for: after the weights are loaded."""
-
-    def __init__(self, make: Callable[[], Any]) -> None:
-        self.make = make
-
-    def __len__(self) -> int:
-        return 1
-
-    def __iter__(self) -> Iterator[Any]:
-        yield self.make()

@@ -2,5 +2,6 @@
 
 from selftaught.lightning_modules.language_model import LanguageModel
 from selftaught.lightning_modules.ppo import PPO
+from selftaught.lightning_modules.rlvr import RLVR
 
-__all__ = ["PPO", "LanguageModel"]
+__all__ = ["PPO", "RLVR", "LanguageModel"]

@@ -13,7 +13,7 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from selftaught import checkpoints, loop
-from selftaught.errors import UserError, require_at_least, require_fraction
+from selftaught.errors import UserError, require_at_least, require_betas, require_fraction
 from selftaught.language.batches import IGNORED, TextBatch, TextSource
 from selftaught.language.export import export_network
 from selftaught.language.generation import continue_text
@@ -79,8 +79,7 @@ class LanguageModel(LightningModule):
         require_at_least(0, lr=lr, weight_decay=weight_decay, warmup_steps=warmup_steps, temperature=temperature)
         require_at_least(1, max_new_tokens=max_new_tokens, top_k=top_k)
         require_fraction(decay_fraction=decay_fraction)
-        if not all(0 <= beta < 1 for beta in betas):
-            raise UserError(f"betas is {list(betas)}; each must be at least 0 and below 1.")
+        require_betas(betas)
         self.architecture = network or Decoder()
         self.optimizer = optimizer
         self.lr = lr

@@ -90,8 +90,7 @@ class PPO(LightningModule):
         return loss.total
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        # Lightning cannot clip a fused optimiser's gradients under mixed precision.
-        fused = self.trainer.precision == "32-true" and self.device.type in ("cpu", "cuda")
+        fused = loop.can_fuse_optimizer(self.trainer)
         return torch.optim.Adam(self.policy.parameters(), self.lr, eps=1e-5, fused=fused)
 
     @contextmanager

@@ -82,6 +82,21 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def _link_or_copy(source: Path, path: Path) -> None:
+    with replacing(path) as temporary:
+        try:
+            os.link(source, temporary)
+        except OSError:
+            shutil.copyfile(source, temporary)
+
+
+def _step_of(path: Path) -> int:
+    try:
+        return load(path)["global_step"]
+    except DamagedCheckpointError:
+        return 0
+
+
 class CheckpointFolder:
     """A run's `checkpoints/`: `step-N.ckpt` files, each whole, and `last.ckpt`, a link to the newest."""
 
@@ -93,6 +108,9 @@ class CheckpointFolder:
     def by_step(self) -> dict[int, Path]:
         matches = (_STEP_NAME.fullmatch(path.name) for path in self.path.glob("step-*.ckpt"))
         return dict(sorted((int(match[1]), self.path / match[0]) for match in matches if match))
+
+    def _path_of(self, step: int) -> Path:
+        return self.path / f"step-{step:08d}.ckpt"
 
     def candidates(self) -> list[Path]:
         """Newest first. `last.ckpt` counts by itself in a copy of the run that holds nothing else."""
@@ -112,10 +130,12 @@ class CheckpointFolder:
             raise UserError(f"No checkpoint in {self.path} opens. Restore one, or start a new run directory.")
         return None
 
-    def publish(self, step: int, keep: int | None) -> None:
-        """Give the staged checkpoint its name, and drop all but the newest `keep`."""
-        path = self.path / f"step-{step:08d}.ckpt"
+    def publish(self, step: int, keep: int | None, milestone: str | None = None) -> None:
+        """Give the staged checkpoint its name, and drop all but the newest `keep`. A milestone's name stays."""
+        path = self._path_of(step)
         sync(self.staging)
+        if milestone is not None:
+            _link_or_copy(self.staging, self.path / f"{milestone}.ckpt")
         os.replace(self.staging, path)
         self.link_last(path)
         for old in list(self.by_step().values())[: -keep if keep else 0]:
@@ -130,12 +150,15 @@ class CheckpointFolder:
             except OSError:  # some mounted stores have no links
                 shutil.copyfile(path, temporary)
 
-    def rewind(self, step: int) -> None:
-        """Set aside checkpoints after `step`, which belong to a course that the run has left."""
+    def rewind(self, step: int, source: Path | None = None) -> None:
+        """Set aside checkpoints after `step`, which belong to a course that the run has left. `source` holds `step`."""
         self.path.mkdir(parents=True, exist_ok=True)
         for leftover in self.path.glob("*.partial"):
             _remove(leftover)
-        for later, path in self.by_step().items():
+        if step and source is not None and source.is_file() and step not in self.by_step():
+            _link_or_copy(source.resolve(), self._path_of(step))  # or a kill would now find nothing to resume
+        rounds = [(_step_of(path), path) for path in self.path.glob("round-*.ckpt")]
+        for later, path in [*rounds, *self.by_step().items()]:
             if later > step:
                 os.replace(path, path.with_suffix(".superseded"))
         if current := self.by_step().get(step):

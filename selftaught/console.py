@@ -53,15 +53,15 @@ class Meter:
         if not self._bar.disable:
             self._bar.stop()
 
-    def update(self, done: float | None, detail: str = "") -> None:
-        """`done` is the share of the work finished, or None when there is no known end."""
+    def update(self, done: float | None, detail: str = "", at_once: bool = False) -> None:
+        """`done` is the share of the work finished, or None when there is no known end. `at_once` waits for no turn."""
         now = time.monotonic()
         if done is not None and done > self._start:
             left = (now - self._began) * max(0.0, 1 - done) / (done - self._start)
             detail = f"{timedelta(seconds=round(left))} left  {detail}"
         if not self._bar.disable:
             self._bar.update(self._task, completed=done or 0, total=None if done is None else 1, detail=detail)
-        elif now - self._printed >= _LINE_INTERVAL:
+        elif at_once or now - self._printed >= _LINE_INTERVAL:
             self._printed = now
             share = "" if done is None else f" {done:4.0%}"
             print(f"{self.title}{share}  {detail}".rstrip(), file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Two remedies for slow training on a CPU. Neither touches a run on an accelerator."""
+"""Remedies for slow training on a CPU. None touches a run on an accelerator."""
 
 import ctypes
 import os
@@ -22,15 +22,15 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
-def _mkl_is_slow() -> bool:
-    """On AMD processors with AVX-512, MKL multiplies matrices at half the speed of oneDNN."""
+def _is_amd() -> bool:
     with suppress(OSError):
-        wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
-        return wide and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+        return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
     return False
 
 
-MKL_IS_SLOW = _mkl_is_slow()
+_AMD = _is_amd()
+MKL_IS_SLOW = _AMD and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+"""On AMD processors with AVX-512, MKL multiplies matrices at half the speed of oneDNN."""
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -52,3 +52,18 @@ class Linear(nn.Linear):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return linear(x, self.weight, self.bias)
+
+
+class _SamplingLinear(nn.Linear):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if torch.is_grad_enabled() or not x.is_cpu or self.bias is not None or x.numel() > 256 * self.in_features:
+            return linear(x, self.weight, self.bias)
+        # For the few rows of a sampling step, MKL is up to twice as fast with the weights on the left.
+        return (self.weight @ x.reshape(-1, self.in_features).T).T.contiguous().view(*x.shape[:-1], -1)
+
+
+def speed_up_linear_layers(model: nn.Module) -> None:
+    """Give another library's model the faster products for AMD processors. Its weights and their names stay."""
+    for module in model.modules():
+        if _AMD and type(module) is nn.Linear:
+            module.__class__ = _SamplingLinear

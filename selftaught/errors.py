@@ -1,6 +1,8 @@
 """The errors that the command line reports without a traceback."""
 
+import difflib
 import math
+from collections.abc import Iterable
 
 
 class UserError(ValueError):
@@ -15,11 +17,22 @@ class WorkerError(RuntimeError):
     """A worker process failed. The message holds its traceback or its exit status."""
 
 
+def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence that suggests the nearest known name, or nothing if none is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)
+    return f"Did you mean {nearest[0]}?" if nearest else ""
+
+
 def require_at_least(minimum: float, **settings: float | None) -> None:
     """Refuse, by name, each setting that is below `minimum` or not finite. `None` passes."""
     for name, value in settings.items():
         if value is not None and not minimum <= value < math.inf:
             raise UserError(f"{name} is {value}; set it to a number of at least {minimum}.")
+
+
+def require_betas(betas: tuple[float, float]) -> None:
+    if not all(0 <= beta < 1 for beta in betas):
+        raise UserError(f"betas is {list(betas)}; each must be at least 0 and below 1.")
 
 
 def require_fraction(**settings: float | None) -> None:

@@ -25,6 +25,11 @@ def trains_in_copies(trainer: Trainer) -> bool:
     return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
 
 
+def can_fuse_optimizer(trainer: Trainer) -> bool:
+    """Lightning cannot clip a fused optimiser's gradients under mixed precision."""
+    return trainer.precision == "32-true" and trainer.strategy.root_device.type in ("cpu", "cuda")
+
+
 def ends_step(trainer: Trainer) -> bool:
     """Whether the optimiser steps on the current batch."""
     return not trainer.fit_loop._should_accumulate()

@@ -31,3 +31,19 @@ class KeepsRun(Protocol):
     """The callback that knows the run's directory."""
 
     run_dir: Path
+
+
+@runtime_checkable
+class HasMilestones(Protocol):
+    """A DataModule with moments whose checkpoints are kept for good."""
+
+    @property
+    def milestone(self) -> str | None:
+        """The checkpoint's name, if the step that has just ended is such a moment. Ranks must agree on it."""
+
+
+@runtime_checkable
+class ShowsActivity(Protocol):
+    """A progress display that can say what happens between batches."""
+
+    def show_activity(self, activity: str, share: float | None) -> None: ...

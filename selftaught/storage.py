@@ -1,10 +1,13 @@
 """Writing files so that a kill at any moment leaves the old content or the new, and where caches live."""
 
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from selftaught.errors import UserError
 
 
 def cache_root() -> Path:
@@ -39,6 +42,22 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yield a folder to export into, which then appears at `folder` whole or not at all."""
+    try:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise UserError(f"{folder} already exists and is not empty. Remove it, or export to another folder.")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+            staging = Path(scratch) / "export"
+            staging.mkdir()
+            yield staging
+            os.replace(staging, folder)
+    except OSError as error:
+        raise UserError(f"Cannot export to {folder}: {error.strerror or error}.") from error
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

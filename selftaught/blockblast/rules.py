@@ -1,6 +1,5 @@
 """The settings of a game, checked, in the form that the compiled engine reads."""
 
-import difflib
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 from selftaught.blockblast.bitboard import Word, inside_of
 from selftaught.blockblast.dealers import DEALERS
 from selftaught.blockblast.shapes import POOLS, dealer_table
-from selftaught.errors import UserError
+from selftaught.errors import UserError, did_you_mean
 
 COMPLEXITY_WEIGHTS = (0.78, 0.18, 0.04)
 
@@ -47,8 +46,9 @@ class Rules(NamedTuple):
 
 def require_choice(setting: str, value: Any, choices: Collection[Any]) -> None:
     if value not in list(choices):
-        nearest = difflib.get_close_matches(str(value), map(str, choices), n=1, cutoff=0.75)
-        hint = f"Did you mean {nearest[0]}?" if nearest else f"Use one of: {', '.join(map(str, choices))}."
+        hint = (
+            did_you_mean(str(value), map(str, choices), cutoff=0.75) or f"Use one of: {', '.join(map(str, choices))}."
+        )
         raise UserError(f"{setting} cannot be {value!r}. {hint}")
 
 

@@ -1,6 +1,5 @@
 """Bundled and users' config files: finding, reading and listing them."""
 
-import difflib
 import os
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import yaml
 
 import selftaught.configs
-from selftaught.errors import UserError
+from selftaught.errors import UserError, did_you_mean
 from selftaught.text_files import read_text
 
 Layer = dict[str, Any]
@@ -27,8 +26,7 @@ def find(name: str) -> Path:
         return bundled()[name]
     if os.path.isfile(path := Path(name).expanduser()):
         return path
-    nearest = difflib.get_close_matches(path.stem, bundled(), n=1)
-    hint = f"Did you mean {nearest[0]}?" if nearest else "`selftaught configs` lists the bundled ones."
+    hint = did_you_mean(path.stem, bundled()) or "`selftaught configs` lists the bundled ones."
     raise UserError(f"The config {name!r} is neither a file nor a bundled name. {hint}")
 
 

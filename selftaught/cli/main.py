@@ -1,6 +1,6 @@
 """The entry point: picks the command, and turns errors into a message and an exit status."""
 
-import difflib
+import contextlib
 import logging
 import os
 import sys
@@ -11,14 +11,15 @@ from selftaught import __version__
 from selftaught.cli import configs
 from selftaught.cli.ranks import is_first_rank
 from selftaught.console import printable
-from selftaught.errors import DivergenceError, UserError, WorkerError
+from selftaught.errors import DivergenceError, UserError, WorkerError, did_you_mean
 
 COMMANDS = {
     "fit": "Train, or resume a run directory.",
     "validate": "Score a run on its validation data.",
     "test": "Score a run on its test data, and write test.json.",
-    "predict": "Show what a run has learned: text after --data.prompt, or an episode as a GIF.",
+    "predict": "Show what a run has learned: text after --data.prompt, an episode as a GIF, or programs.",
     "export": "Write a run's weights to --out, for use outside selftaught.",
+    "score": "Run --samples of code against the hidden tests of --problems, and print pass@k.",
     "configs": "List the bundled recipes and overlays, or print one by name.",
 }
 _HELP = """usage: selftaught COMMAND [--config NAME_OR_FILE]... [--run_dir DIR] [--section.setting VALUE]...
@@ -50,20 +51,32 @@ def _dispatch(arguments: list[str]) -> None:
         print(__version__)
     elif command == "configs":
         print(configs.describe(arguments[1:]))
+    elif command == "score":
+        _show_logs()
+        from selftaught.cli import score
+
+        score.run(arguments[1:])
     elif command in COMMANDS:
         _show_logs()
         from selftaught.cli.commands import run  # torch takes seconds to import
 
         run(command, arguments[1:])
     else:
-        nearest = difflib.get_close_matches(command, COMMANDS, n=1)
-        hint = f"Did you mean {nearest[0]}?" if nearest else f"The commands are {', '.join(COMMANDS)}."
+        hint = did_you_mean(command, COMMANDS) or f"The commands are {', '.join(COMMANDS)}."
         raise UserError(f"There is no command {command!r}. {hint}")
+
+
+class _ToStandardError(logging.Handler):
+    """Looks the stream up each time, because a live progress bar replaces it to keep lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):
+            print(printable(self.format(record)), file=sys.stderr, flush=True)
 
 
 def _show_logs() -> None:
     log = logging.getLogger("selftaught")
-    log.handlers = [logging.StreamHandler()]
+    log.handlers = [_ToStandardError()]
     log.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
     log.propagate = False
 

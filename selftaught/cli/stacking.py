@@ -9,7 +9,15 @@ import yaml
 from selftaught.cli.configs import Layer
 
 _ADDITIVE = ("callbacks", "logger")
-_TEXT_FLAGS = ("--data.prompt", "--data.corpus", "--data.env", "--data.record_to")
+_TEXT_FLAGS = (
+    "--data.prompt",
+    "--data.corpus",
+    "--data.env",
+    "--data.record_to",
+    "--data.problems",
+    "--data.tasks_from",
+    "--data.samples_to",
+)
 
 
 def as_arguments(layers: list[Layer], flags: list[str]) -> list[str]:

@@ -2,7 +2,6 @@
 
 import itertools
 import mmap
-import os
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from selftaught import hardware
 from selftaught.errors import UserError
 from selftaught.language.documents import Piece, read_pieces
 from selftaught.language.survey import Shard, Survey, group_shards, shard_digest
@@ -56,7 +56,7 @@ class TokenCache:
 
     def fill(self, surveys: Sequence[Survey], advance: Callable[[int], None]) -> None:
         """Tokenise the shards that are missing, on all cores. `advance` hears of each one's bytes."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = hardware.cores()
         running: deque[Future[int]] = deque()
         with ThreadPoolExecutor(cores) as pool:
             for shard, pieces in self._missing(surveys):

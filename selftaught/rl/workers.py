@@ -1,6 +1,5 @@
 """Environments spread over worker processes, for those that are slow to step."""
 
-import os
 import pickle
 import socket
 import subprocess
@@ -15,6 +14,7 @@ import cloudpickle
 import gymnasium
 import numpy as np
 
+from selftaught import hardware
 from selftaught.errors import UserError, WorkerError
 from selftaught.rl.environments import Environments, InProcess, Step, View
 from selftaught.rl.recipe import EnvRecipe
@@ -64,8 +64,7 @@ class Subprocess(Environments):
 
     def __init__(self, recipe: EnvRecipe, count: int, workers: int | None) -> None:
         self.name, self.count = recipe.id, count
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        shares = np.array_split(np.arange(count), min(count, workers or cores))
+        shares = np.array_split(np.arange(count), min(count, workers or hardware.cores()))
         self._shares = [slice(int(share[0]), int(share[-1]) + 1) for share in shares]
         self._workers: list[tuple[subprocess.Popen, Connection]] = []
         for _ in shares:

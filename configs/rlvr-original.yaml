@@ -1,0 +1,47 @@
+# TTRLVR's settings with AZR's optimiser: Qwen2.5-7B on four GPUs, the first 10 MBPP+ problems, 30 rounds.
+seed_everything: 0
+model:
+  class_path: RLVR
+  init_args:
+    name: Qwen/Qwen2.5-7B
+    estimator: reinforce++
+    lr: 1.0e-6
+    gradient_checkpointing: true
+    # One long answer to each task leaves nothing to share.
+    share_prefixes: false
+    generator:
+      class_path: Batched
+      init_args: {prompts: 4}
+data:
+  class_path: SelfPlay
+  init_args:
+    problems: mbpp
+    count: 10
+    rounds: 30
+    programs: 4
+    input_rounds: 3
+    inputs_per_round: 5
+    tasks: {solve: 0, induction: null, deduction: null, abduction: null}
+    measurements: 5
+    measure_temperature: 0.05
+    style: think
+    temperature: 1.0
+    max_prompt_tokens: 6144
+    max_new_tokens: 8096
+    samples: 1
+    batch_size: 24
+    epochs: 1
+    keep_every_n_rounds: 5
+    eval_samples: 5
+    eval_temperature: 0.05
+    eval_max_new_tokens: 512
+trainer:
+  strategy: ddp
+  devices: 4
+  precision: bf16-mixed
+  # With four ranks, each batch then holds one answer.
+  accumulate_grad_batches: 6
+  gradient_clip_val: 1.0
+  log_every_n_steps: 1
+checkpoint:
+  every_n_train_steps: 20

@@ -1,0 +1,230 @@
+"""Reinforcement learning from verifiable rewards, on any Hugging Face causal model.
+
+The loss and the task-relative baseline are AZR's. Three things differ: the old log-probabilities are the sampler's own
+and not a second pass's; a critic is a head on the policy and not a second model; and tasks whose answers all have zero
+advantage are left out of a step, unless an entropy, KL or value term could learn from them.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+from selftaught import checkpoints, loop
+from selftaught.errors import UserError, require_at_least, require_betas, require_fraction
+from selftaught.reasoning import advantages
+from selftaught.reasoning.advantages import Rewarded
+from selftaught.reasoning.generation import Batched, Completion, Generator, Request
+from selftaught.reasoning.objective import AnswerBatch, Group, Objective
+from selftaught.reasoning.policy import Lora, Policy
+from selftaught.reasoning.protocols import AnswerSource
+from selftaught.storage import new_folder
+
+CHECKPOINT_KEY = "rlvr"
+_ESTIMATORS = {"reinforce++": advantages.task_relative, "grpo": advantages.grpo, "rloo": advantages.rloo}
+_IDLE = Group([1], [[1]], torch.zeros(1), torch.zeros(1), torch.zeros(1))
+
+
+class RLVR(LightningModule):
+    """A language model that learns from the rewards of its own answers. Clip gradients with the Trainer.
+
+    Args:
+        name: A causal model's name on the Hub, or a folder.
+        revision: A branch, tag or commit on the Hub.
+        lora: Train adapters. Null trains every weight.
+        estimator: `reinforce++` takes a baseline for each task type and role; `grpo` and `rloo` take one for each
+            task, from its samples; `ppo` learns a critic.
+        lr: AdamW's constant learning rate.
+        weight_decay: AdamW's.
+        betas: AdamW's.
+        clip_low: How far below 1 a probability ratio still earns anything.
+        clip_high: How far above.
+        dual_clip: Caps a token's loss at this many times a negative advantage's size. Null does not.
+        entropy_coefficient: The weight of the entropy bonus.
+        kl_coefficient: The weight of the KL divergence from the starting model.
+        value_coefficient: The weight of the critic's mean squared error.
+        gae_lambda: For the critic's advantages.
+        gradient_checkpointing: Recompute each layer in the backward pass, to save memory.
+        share_prefixes: Compute once the tokens that answers have in common, where the model allows. Its masks grow
+            with the square of a task's tokens, so turn it off for single answers of many thousands.
+        generator: What samples the answers: `Batched` (the default), or a `Generator` of your own.
+        init_from: A checkpoint or a run directory, whose weights start a new run.
+    """
+
+    CHANGEABLE = ("init_from", "name", "gradient_checkpointing", "generator", "generator.prompts")
+    PATHS = ("init_from", "name")
+
+    policy: Policy
+
+    def __init__(
+        self,
+        name: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+        revision: str | None = None,
+        lora: Lora | None = None,
+        estimator: Literal["reinforce++", "grpo", "rloo", "ppo"] = "reinforce++",
+        lr: float = 1e-6,
+        weight_decay: float = 0.0,
+        betas: tuple[float, float] = (0.9, 0.999),
+        clip_low: float = 0.2,
+        clip_high: float = 0.28,
+        dual_clip: float | None = 3.0,
+        entropy_coefficient: float = 0.0,
+        kl_coefficient: float = 0.0,
+        value_coefficient: float = 0.5,
+        gae_lambda: float = 1.0,
+        gradient_checkpointing: bool = False,
+        share_prefixes: bool = True,
+        generator: Generator | None = None,
+        init_from: str | None = None,
+    ) -> None:
+        super().__init__()
+        require_at_least(0, lr=lr, weight_decay=weight_decay)
+        require_fraction(gae_lambda=gae_lambda)
+        require_betas(betas)
+        self._build = lambda: Policy(name, revision, lora, estimator == "ppo", gradient_checkpointing, share_prefixes)
+        self.lora = lora
+        self.estimator = estimator
+        self.lr = lr
+        self.weight_decay = weight_decay
+        self.betas = betas
+        self.objective = Objective(
+            clip_low, clip_high, dual_clip, entropy_coefficient, kl_coefficient, value_coefficient
+        )
+        self.gae_lambda = gae_lambda
+        self.generator = generator or Batched()
+        self.init_from = init_from
+        self.reference: Policy | None = None
+        self._step_sums: list[Tensor] = []
+        self._step_is_empty = False
+
+    def training_step(self, batch: AnswerBatch, batch_idx: int) -> Tensor:
+        trainer = self.trainer
+        # A rank without answers still goes through the model, because the others wait for its gradients.
+        groups = batch.groups or [_IDLE]
+        sequences = [(group.prompt, group.answers) for group in groups]
+        reference = self._reference(sequences, batch.temperature) if self.objective.kl_coefficient else None
+        scores = self.policy(sequences, batch.temperature, entropy=self.objective.entropy_coefficient > 0)
+        weight = 1 / batch.step_tokens if batch.groups else 0.0
+        shares = {name: total * weight for name, total in self.objective(scores, groups, reference).items()}
+
+        self._step_is_empty = not batch.step_tokens
+        self._log_step(shares)
+        self.source.feed_back()
+        # Lightning averages over a step's batches and ranks, whose shares should add up.
+        return shares["loss"] * trainer.accumulate_grad_batches * trainer.world_size
+
+    @torch.no_grad()
+    def _reference(self, sequences: list[tuple[list[int], list[list[int]]]], temperature: float) -> Tensor:
+        if self.reference is not None:
+            return self.reference(sequences, temperature).log_probs
+        with self.policy.without_adapters():
+            return self.policy(sequences, temperature).log_probs
+
+    def _log_step(self, shares: dict[str, Tensor]) -> None:
+        self._step_sums.append(torch.stack(list(shares.values())).detach())
+        if not loop.ends_step(self.trainer):
+            return
+        sums, self._step_sums = self._step_sums, []
+        if loop.step_is_logged(self.trainer):
+            means = loop.gather(self.trainer, torch.stack(sums)).sum((0, 1)).tolist()
+            loop.log_row(self.trainer, {f"train/{name}": mean for name, mean in zip(shares, means, strict=True)})
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._step_is_empty:  # momentum and weight decay would move the weights all the same
+            optimizer.zero_grad(set_to_none=True)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        weights = [weight for weight in self.policy.parameters() if weight.requires_grad]
+        fused = loop.can_fuse_optimizer(self.trainer)
+        return torch.optim.AdamW(weights, self.lr, self.betas, weight_decay=self.weight_decay, fused=fused)
+
+    @torch.no_grad()
+    def generate(self, requests: Sequence[Request], report: Callable[[float], None]) -> list[list[Completion]]:
+        with self.trainer.precision_plugin.forward_context():
+            return self.generator.generate(self.policy, requests, report)
+
+    @property
+    def fewest_samples(self) -> int:
+        return 2 if self.estimator in ("grpo", "rloo") else 1
+
+    def estimate(self, rollout: Sequence[Rewarded], temperature: float) -> list[Group]:
+        returns: Sequence[np.ndarray | None] = [None] * len(rollout)
+        if self.estimator != "ppo":
+            estimates = _ESTIMATORS[self.estimator](rollout)
+        elif rollout:
+            estimates, returns = advantages.gae(rollout, self._values(rollout, temperature), self.gae_lambda)
+        else:
+            return []
+        keep_all = self.estimator == "ppo" or self.objective.entropy_coefficient or self.objective.kl_coefficient
+        return [
+            Group(
+                each.prompt,
+                [completion.tokens for completion in each.completions],
+                torch.tensor([value for completion in each.completions for value in completion.log_probs]),
+                torch.from_numpy(estimate).float(),
+                None if target is None else torch.from_numpy(target).float(),
+            )
+            for each, estimate, target in zip(rollout, estimates, returns, strict=True)
+            if keep_all or estimate.any()
+        ]
+
+    @torch.no_grad()
+    def _values(self, rollout: Sequence[Rewarded], temperature: float) -> list[np.ndarray]:
+        rank, ranks, values = self.global_rank, self.trainer.world_size, {}
+        for place in range(rank, len(rollout), ranks):
+            answers = [completion.tokens for completion in rollout[place].completions]
+            with self.trainer.precision_plugin.forward_context():
+                values[place] = self.policy([(rollout[place].prompt, answers)], temperature).values.cpu().numpy()
+        parts = loop.gather_objects(self.trainer, values)
+        return [parts[place % ranks][place] for place in range(len(rollout))]
+
+    def validation_step(self, batch: dict[str, float], batch_idx: int) -> None:
+        stage = "test" if self.trainer.testing else "val"
+        results = {f"{stage}/{name}": value for name, value in batch.items()}
+        self.log_dict(results, batch_size=1, sync_dist=True, reduce_fx="max")  # all ranks hold all results
+
+    def test_step(self, batch: dict[str, float], batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def predict_step(self, batch: str, batch_idx: int) -> str:
+        return batch
+
+    def export(self, folder: str | Path) -> None:
+        """Write a new folder that `transformers` loads, with any adapters merged and without the critic."""
+        with new_folder(Path(folder)) as staging:
+            self.policy.save(staging)
+
+    @property
+    def source(self) -> AnswerSource:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if not hasattr(data, "feed_back"):
+            raise UserError("RLVR needs a DataModule such as SelfPlay, which gives it tasks and rewards.")
+        return data
+
+    def configure_model(self) -> None:
+        if hasattr(self, "policy"):
+            return
+        self.policy = self._build()
+        if self.init_from is not None and self._trainer is not None and not self.source.has_checkpoint:
+            checkpoint = checkpoints.load(checkpoints.locate(self.init_from))
+            checkpoints.section(checkpoint, CHECKPOINT_KEY, "RLVR")
+            parts = ((*name.split(".", 1), value) for name, value in checkpoint["state_dict"].items())
+            weights = {name: value for owner, name, value in parts if owner == "policy"}
+            self.policy.start_from(weights, f"init_from ({self.init_from})")
+        # Without its adapters, a model is its own starting point.
+        if self.objective.kl_coefficient and (self.lora is None or self.init_from is not None):
+            self.reference = copy.deepcopy(self.policy).requires_grad_(False)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.header(checkpoint)
+        checkpoint[CHECKPOINT_KEY] = {"architecture": type(self.policy.model).__name__}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.section(checkpoint, CHECKPOINT_KEY, "RLVR")
+        self.configure_model()
+        checkpoints.require_fit(self, checkpoint["state_dict"], "The checkpoint")

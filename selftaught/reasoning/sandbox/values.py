@@ -1,0 +1,98 @@
+"""How values leave a sandboxed program: as JSON that can only ever turn into plain built-in values."""
+
+import json
+from collections import deque
+from collections.abc import Iterator, MappingView
+from itertools import islice
+from typing import Any
+
+_SCALARS = frozenset({type(None), bool, int, float, str})
+_MOST_ITEMS = 100_000
+
+
+class Opaque:
+    """Stands for an object that is no plain value. It equals nothing, whatever the object would have claimed."""
+
+    def __init__(self, kind: str, truth: bool, items: list[Any] | None) -> None:
+        self.kind, self.truth, self.items = str(kind)[:80], bool(truth), items
+
+    def __bool__(self) -> bool:
+        return self.truth
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.items is None:
+            raise TypeError(f"{self!r} is not iterable")
+        return iter(self.items)
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} object>"
+
+
+def encode(value: Any) -> bytes:
+    try:
+        text = json.dumps(_tagged(value, _SCALARS), separators=(",", ":"), check_circular=False)
+    except ValueError:  # an integer with more digits than Python writes in decimal
+        text = json.dumps(_tagged(value, _SCALARS - {int}), separators=(",", ":"), check_circular=False)
+    return text.encode()
+
+
+def _each(items: Any, scalars: frozenset[type]) -> Any:
+    return items if scalars.issuperset(map(type, items)) else [_tagged(item, scalars) for item in items]
+
+
+def _tagged(value: Any, scalars: frozenset[type]) -> Any:
+    """A subclass, such as a Counter or a named tuple, gives up its contents and none of its methods."""
+    kind = type(value)
+    if kind in scalars:
+        return value
+    if kind is list or kind is tuple:
+        items = _each(value, scalars)
+        return items if kind is list else {"t": items}
+    for base in (list, tuple):
+        if issubclass(kind, base):
+            return _tagged(base(base.__iter__(value)), scalars)  # type: ignore[attr-defined]
+    for tag, base in (("s", set), ("f", frozenset)):
+        if issubclass(kind, base):
+            return {tag: _each(list(base.__iter__(value)), scalars)}  # type: ignore[attr-defined]
+    if issubclass(kind, dict):
+        return {"d": [_each(list(dict.keys(value)), scalars), _each(list(dict.values(value)), scalars)]}
+    if issubclass(kind, int):
+        return int.__int__(value) if int.bit_length(value) < 2000 else {"i": hex(value)}
+    if issubclass(kind, float | str):
+        return value
+    if issubclass(kind, complex):
+        return {"c": [value.real, value.imag]}
+    if issubclass(kind, bytes | bytearray):
+        return {"b": value.hex()}
+    if kind.__module__ == "numpy" and getattr(value, "ndim", None) == 0:
+        return _tagged(value.item(), scalars)
+    if kind.__module__ in ("decimal", "fractions") and value == (number := float(value)):
+        return int(value) if number.is_integer() else number
+    if isinstance(value, Iterator | MappingView | range | deque) or kind.__module__ == "numpy":
+        return {"o": [kind.__name__, True, _each(list(islice(value, _MOST_ITEMS)), scalars)]}
+    return {"o": [kind.__name__, bool(value), None]}
+
+
+_BUILDERS: dict[str, Any] = {
+    "t": tuple,
+    "s": set,
+    "f": frozenset,
+    "d": lambda parts: dict(zip(*parts, strict=True)),
+    "i": lambda digits: int(digits, 16),
+    "c": lambda parts: complex(*parts),
+    "b": bytes.fromhex,
+    "o": lambda parts: Opaque(*parts),
+}
+
+
+def _untagged(pairs: list[tuple[str, Any]]) -> Any:
+    [(tag, content)] = pairs
+    return _BUILDERS[tag](content)
+
+
+def decode(encoded: bytes) -> Any:
+    """Whatever the bytes hold, this returns plain values and `Opaque` ones."""
+    try:
+        return json.loads(encoded, object_pairs_hook=_untagged)
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        return Opaque("unreadable", False, None)

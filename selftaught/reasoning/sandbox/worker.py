@@ -1,0 +1,146 @@
+"""A warm interpreter that forks a confined process for each program, and cleans up after it.
+
+It only passes on pipes, and never reads a program or a result. Each fork therefore starts from the same memory, with
+no trace of what ran before.
+"""
+
+import contextlib
+import importlib
+import json
+import os
+import random
+import resource
+import select
+import shutil
+import signal
+import socket
+import sys
+from typing import Any
+
+from . import confinement, roles
+
+PROGRAM, JUDGE, STOP = b"p", b"j", b"s"
+SCRATCH_BYTES, SCRATCH_FILES = 64 * 2**20, 1000
+_PRELOADED = "array bisect cmath collections copy functools heapq itertools math operator re string typing"
+
+
+def main(control_descriptor: str, settings_json: str) -> None:
+    control, settings = socket.socket(fileno=int(control_descriptor)), json.loads(settings_json)
+    scratch, packages = (os.path.join(settings["folder"], name) for name in ("scratch", "packages"))
+    try:
+        os.mkdir(scratch)
+        os.mkdir(packages)
+        for path in settings["packages"]:
+            os.symlink(path, os.path.join(packages, os.path.basename(path)))
+        sys.path.append(packages)
+        sys.argv = ["program"]
+        os.chdir(scratch)
+        os.environ.clear()
+        os.environ.update(HOME=scratch, TMPDIR=scratch, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+        for name in _PRELOADED.split():
+            importlib.import_module(name)
+        try:
+            confine = None
+            if settings["isolate"]:
+                confine = confinement.prepare(scratch, [packages, *settings["packages"]], settings["hidden"])
+                _verify(confine, settings["folder"])
+        except (confinement.UnavailableError, OSError) as error:
+            control.sendall(str(error).encode())
+            return
+        control.sendall(b"\0")
+        with contextlib.suppress(ConnectionError):
+            _serve(control, confine, settings)
+    finally:
+        shutil.rmtree(settings["folder"], ignore_errors=True)
+
+
+def _verify(confine: confinement.Confine, forbidden: str) -> None:
+    if (pid := os.fork()) == 0:
+        status = 1
+        try:
+            confine()
+            try:
+                os.listdir(forbidden)
+            except PermissionError:
+                status = 0
+        finally:
+            os._exit(status)
+    if os.waitpid(pid, 0)[1]:
+        raise confinement.UnavailableError("a trial process could not be confined")
+
+
+def _serve(control: socket.socket, confine: confinement.Confine | None, settings: dict[str, Any]) -> None:
+    children: list[int] = []
+    poll = select.poll()
+    poll.register(control, select.POLLIN)
+    try:
+        while True:
+            while not poll.poll(20 if children else None):
+                if _over_limits(children[0], settings["memory"]):
+                    _kill(children[0])
+            order, pipes, _, _ = socket.recv_fds(control, 1, 4)
+            if not order:
+                return
+            if order == STOP:
+                status = _stop(children)
+                control.sendall(status.to_bytes(1, "little", signed=True))
+                continue
+            if (pid := os.fork()) == 0:
+                try:
+                    _become(order, pipes, confine, settings["memory"])
+                finally:
+                    os._exit(1)
+            children.append(pid)
+            for pipe in pipes:
+                os.close(pipe)
+    finally:
+        _stop(children)
+
+
+def _become(order: bytes, pipes: list[int], confine: confinement.Confine | None, memory: int) -> None:
+    os.setpgid(0, 0)
+    os.dup2(1, 2)  # what a program prints goes nowhere
+    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: 32, resource.RLIMIT_FSIZE: SCRATCH_BYTES}
+    if sys.platform != "darwin":
+        limits[resource.RLIMIT_AS] = memory
+    for kind, limit in limits.items():
+        hard = resource.getrlimit(kind)[1]
+        resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard),) * 2)
+    if confine is not None:
+        confine()
+    for descriptor in set(range(3, 32)) - set(pipes):
+        with contextlib.suppress(OSError):
+            os.close(descriptor)
+    random.seed(0)
+    (roles.run_program if order == PROGRAM else roles.run_judge)(*pipes)
+
+
+def _over_limits(program: int, memory: int) -> bool:
+    """The limits that the kernel does not keep."""
+    if sys.platform == "darwin" and confinement.resident_bytes(program) > memory:
+        return True
+    names, size = os.listdir(), 0
+    for name in names[:SCRATCH_FILES]:
+        with contextlib.suppress(FileNotFoundError):
+            size += os.lstat(name).st_size
+    return len(names) > SCRATCH_FILES or size > SCRATCH_BYTES
+
+
+def _kill(pid: int) -> None:
+    os.kill(pid, signal.SIGKILL)
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)  # without isolation it may have children
+
+
+def _stop(children: list[int]) -> int:
+    """End the job, and return the program's exit code, which is negative for a signal."""
+    for pid in children:
+        _kill(pid)
+    codes = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in children]
+    children.clear()
+    for entry in os.scandir():
+        if entry.is_dir(follow_symlinks=False):
+            shutil.rmtree(entry, ignore_errors=True)
+        else:
+            os.unlink(entry)
+    return min(codes[0], 127) if codes else 0
