@@ -16,7 +16,7 @@ from selftaught.errors import UserError, require_at_least
 from selftaught.protocols import KeepsRun, ShowsActivity
 
 CHECKPOINT_KEY = "experience"
-_ENDLESS = 2**53
+_ENDLESS = 2**34  # the time left must fit a timedelta, for the stock progress bar
 
 log = logging.getLogger(__name__)
 

@@ -49,7 +49,7 @@ class SelfPlay(Experience):
         measurements: Samples for each problem in phase 1's report of accuracy. 0 skips it.
         measure_temperature: For that report and for phase 4.
         evaluate_tasks: Whether to run phase 4.
-        style: `think` is AZR's reasoning and answer in tags. `brief` opens the reply up to the answer, for small models.
+        style: `think` is AZR's reasoning and answer in tags. `brief` opens the reply up to the answer, for tiny models.
         temperature: Of all sampling that training uses.
         max_prompt_tokens: A task with a longer prompt is dropped.
         max_new_tokens: The length of an answer.
@@ -226,10 +226,10 @@ class SelfPlay(Experience):
 
     @property
     def progress(self) -> float:
-        current = self._round
-        served = self._served / max(1, self._steps * self.epochs * self.attached.accumulate_grad_batches)
-        unfinished = (current.rollouts_left + 1 - served) / current.rollouts if current.rollouts else 0
-        return (current.number - unfinished) / self.rounds
+        """Phases 1 to 4 count as much as a rollout, and a rollout's sampling as much as its training."""
+        current, batches = self._round, self._steps * self.epochs * self.attached.accumulate_grad_batches
+        untrained = 1 - self._served / batches if batches else 0
+        return (current.number - (current.rollouts_left + untrained / 2) / (current.rollouts + 1)) / self.rounds
 
     @property
     def finished(self) -> bool:

@@ -1,4 +1,4 @@
-"""From a rollout's rewards to an advantage for each answer token. The reward comes with the last token, undiscounted."""
+"""From a rollout's rewards to an advantage for each answer token. Rewards come with the last token, undiscounted."""
 
 from collections import defaultdict
 from collections.abc import Sequence

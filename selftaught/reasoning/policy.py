@@ -227,7 +227,7 @@ def _input_of(layer: nn.Module) -> Iterator[list[Tensor]]:
 def _log_probs(
     logits: Tensor, index: Tensor, targets: Tensor, temperature: float, entropy: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Of `targets` under rows `index`. In chunks that are recomputed, because copies of the logits would fill memory."""
+    """Of `targets` under rows `index`. In chunks that are recomputed, since copies of the logits would fill memory."""
 
     def summarise(chunk: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
         log_probs = (chunk.float() / temperature).log_softmax(-1)

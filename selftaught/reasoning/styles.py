@@ -187,7 +187,7 @@ class Think(Style):
         text = (labelled(label) or marked or [content for _, content in fences] or [answer])[-1].strip()
         if task.kind == "deduction":
             return _literal(text)
-        called = re.fullmatch(r"\w+\((.*)\)", text, re.DOTALL)
+        called = re.fullmatch(rf"{task.problem.entry_point if task.problem else 'f'}\((.*)\)", text, re.DOTALL)
         inputs = _inputs(literals.arguments_in(text), called and literals.arguments_in(called[1]))[:1]
         programs = labelled("python", "py") if task.kind in _PROGRAM_PROPOSALS else [""]
         return Reading(programs[-1], inputs) if inputs and programs else None

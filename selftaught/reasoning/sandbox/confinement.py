@@ -20,7 +20,7 @@ class UnavailableError(Exception):
 
 
 def prepare(scratch: str, readable: list[str], hidden: list[str]) -> Confine:
-    """Programs may write in `scratch`, and read the standard library, shared libraries and `readable`, less `hidden`."""
+    """Programs may write in `scratch`, and read Python's library, shared libraries and `readable`, less `hidden`."""
     library = [os.path.realpath(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib")]
     hidden = hidden + [f"{folder}/{name}" for folder in library for name in ("site-packages", "dist-packages")]
     files = [path for root in library + _shared_libraries() for path in _beneath(root, hidden)] + readable
@@ -69,7 +69,8 @@ _SYSTEM_CALLS = """
     pselect6 stat lstat fstat newfstatat statx access faccessat faccessat2 readlink readlinkat getdents64 getcwd
     unlink unlinkat rename renameat brk mmap munmap mremap mprotect madvise futex sched_yield sched_getaffinity
     rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack restart_syscall clock_gettime clock_getres gettimeofday time
-    times getrusage nanosleep clock_nanosleep getrandom uname getpid gettid getuid geteuid getgid getegid exit exit_group
+    times getrusage nanosleep clock_nanosleep getrandom uname getpid gettid getuid geteuid getgid getegid
+    exit exit_group
 """
 _FILE_CONTROLS = (fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL, fcntl.F_DUPFD_CLOEXEC)  # F_SETOWN would send signals
 # Before Linux 6.2, Landlock lets a file that is opened for reading be truncated.
@@ -162,7 +163,8 @@ def seatbelt_profile(scratch: str, files: list[str], library: list[str]) -> str:
         (allow file-read* {paths("subpath", files)} {paths("literal", [*library, "/dev/urandom"])})
         (allow file-map-executable {paths("subpath", files)})
         (allow file-read* file-write-data {paths("literal", [os.devnull])} {paths("subpath", [scratch])})
-        (allow file-write-create file-write-unlink (require-all {paths("subpath", [scratch])} (vnode-type REGULAR-FILE)))
+        (allow file-write-create file-write-unlink
+            (require-all {paths("subpath", [scratch])} (vnode-type REGULAR-FILE)))
     """
 
 

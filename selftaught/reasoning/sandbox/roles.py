@@ -4,11 +4,13 @@ They are separate processes, so a program never sees a test's expected values an
 """
 
 import builtins
+import importlib
 import marshal
-import math
+import re
 import sys
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from . import frames, values
@@ -96,7 +98,9 @@ def run_judge(job: int, verdicts: int, requests: int, replies: int) -> None:
         return call
 
     def prepare() -> None:
-        namespace.update(math=math)
+        for module in sys.stdlib_module_names.intersection(re.findall(r"(?<![\w.])(\w+)\.\w", " ".join(tests))):
+            with suppress(ImportError):  # MBPP's tests count on the solution's imports
+                namespace[module] = importlib.import_module(module)
         for function in answer():
             if isinstance(function, str) and function.isidentifier() and not hasattr(builtins, function):
                 namespace.setdefault(function, remote(function))

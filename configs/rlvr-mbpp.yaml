@@ -1,0 +1,36 @@
+# The default recipe at length, on the first 20 MBPP+ problems; about half an hour on a CPU.
+seed_everything: 0
+model:
+  class_path: RLVR
+  init_args:
+    name: HuggingFaceTB/SmolLM2-135M-Instruct
+    lora: {rank: 16, alpha: 32}
+    estimator: grpo
+    lr: 0.0005
+    betas: [0.5, 0.99]
+data:
+  class_path: SelfPlay
+  init_args:
+    problems: mbpp
+    count: 20
+    rounds: 2
+    programs: 2
+    input_rounds: 1
+    inputs_per_round: 6
+    tasks: {solve: 4, induction: 1, deduction: 2, abduction: 1}
+    measurements: 1
+    style: brief
+    temperature: 0.8
+    max_prompt_tokens: 512
+    max_new_tokens: 80
+    # A problem teaches nothing until one sample passes, which for most is rare.
+    samples: 24
+    rollout_size: 21
+    batch_size: 3
+    timeout: 1.0
+    keep_every_n_rounds: 1
+trainer:
+  gradient_clip_val: 1.0
+  log_every_n_steps: 1
+checkpoint:
+  every_n_train_steps: 10

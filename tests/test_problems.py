@@ -1,0 +1,136 @@
+import gzip
+import hashlib
+import json
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny_models import PROBLEMS, write_records
+
+from selftaught.errors import UserError
+from selftaught.reasoning import releases
+from selftaught.reasoning.problem_files import read_problems, select
+from selftaught.reasoning.problems import examples_in
+
+GOOD = PROBLEMS[0]
+JSON = st.recursive(st.none() | st.booleans() | st.integers() | st.text(), lambda inner: st.lists(inner), max_leaves=4)
+FORMATS = [
+    GOOD,
+    {key: GOOD[key] for key in ("task_id", "prompt", "entry_point")}
+    | {"canonical_solution": "", "base_input": [[1]], "plus_input": [], "atol": 0},
+    {"task_id": 2, "text": "Double it.", "code": "", "test_setup_code": "", "test_list": GOOD["tests"]},
+    {"id": "sample_0", "code": "def f(x): return x", "input": "1", "output": "1"},
+    {"task_id": "H/0", "prompt": "def f():\n", "entry_point": "f", "test": "def check(f): assert f()"},
+]
+
+
+def read(*records):
+    return read_problems(write_records(Path("problems.jsonl"), records))
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("HumanEval.jsonl.gz", 164),
+        ("HumanEvalPlus.jsonl.gz", 164),
+        ("MbppPlus.jsonl.gz", 378),
+        ("sanitized-mbpp.json", 427),
+        ("cruxeval.jsonl", 800),
+    ],
+)
+def test_the_published_files_are_read(public_data, name, count):
+    problems = [entry.problem for entry in read_problems(public_data / name)]
+    assert len(problems) == count
+    assert sum(bool(each.examples) or each.input is not None for each in problems) > 0.8 * count
+
+
+@given(st.sampled_from(FORMATS), st.data())
+def test_a_damaged_record_is_read_or_reported_with_its_line(record, data):
+    assert len(read(PROBLEMS[1], record)) == 2
+    field = data.draw(st.sampled_from(sorted(record)))
+    without = {key: value for key, value in record.items() if key != field}
+    try:
+        result = len(read(PROBLEMS[1], without | data.draw(st.dictionaries(st.just(field), JSON))))
+    except UserError as error:
+        result = str(error)[:22]
+    assert result in (2, "problems.jsonl, line 2")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"entry_point": "two words"}, "cannot name a function"),
+        ({"tests": ["assert double(1 =="]}, "not Python"),
+        ({"tests": ["double(1) == 2"]}, "asserts nothing"),
+        ({"tests": ["assert other(1) == 2"]}, "never uses the entry point"),
+        ({"tests": [], "examples": []}, "neither 'examples' nor 'tests'"),
+        ({"task_id": PROBLEMS[1]["task_id"]}, "already the id of line 1"),
+    ],
+)
+def test_a_mistake_is_named(change, message):
+    with pytest.raises(UserError, match=f"problems.jsonl, line 2: .*{message}"):
+        read(PROBLEMS[1], GOOD | change)
+
+
+def test_a_mistyped_field_would_lose_the_hidden_tests_and_is_refused():
+    with pytest.raises(UserError, match=r"'test' is no field.*tests"):
+        read({key.replace("tests", "test"): value for key, value in GOOD.items()})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_from_windows_reads_like_a_clean_one(encoding):
+    records = [each | {"prompt": "Écris\nça."} for each in PROBLEMS]
+    lines = [json.dumps(each | {"prompt": "Écris\r\nça."}, ensure_ascii=False) for each in PROBLEMS]
+    Path("my problems.jsonl").write_bytes("\r\n\r\n".join(lines).encode(encoding))
+    assert read_problems(Path("my problems.jsonl")) == read(*records)
+
+
+def test_problems_are_selected_by_count_or_id():
+    entries = read(*PROBLEMS)
+    assert [len(select(entries, count, 0, None)) for count in (2, 0, None, 99)] == [2, 3, 3, 3]
+    assert select(entries, 1, 1, None) == entries[1:2]
+    assert select(entries, 1, 0, ["after", "toy/double"]) == [entries[2], entries[0]]
+    with pytest.raises(UserError, match=r"'toy/dubble'.*toy/double"):
+        select(entries, 1, 0, ["toy/dubble"])
+
+
+def test_examples_are_found_in_a_prompt():
+    prompt = (
+        'def f(x):\n    """\n    >>> f(1)\n    [2]\n    f("a)") => 0.5\n    f(x) returns the rest\n    assert f(3)\n'
+    )
+    assert examples_in(prompt, "f") == (
+        "assert f(1) == [2]",
+        "assert math.isclose(f('a)'), 0.5, abs_tol=1e-6)",
+        "assert f(3)",
+    )
+
+
+def test_a_release_is_downloaded_once_and_only_with_its_checksum(tmp_path, monkeypatch):
+    content = json.dumps(GOOD).encode()
+    (tmp_path / "release.gz").write_bytes(gzip.compress(content))
+    for name in ("SELFTAUGHT_DATA", "MBPP_OVERRIDE_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        release = releases.RELEASES["mbpp"]._replace(url=f"http://127.0.0.1:{server.server_port}/release.gz")
+        for wrong, message in [(release, "wrong checksum"), (release._replace(url=release.url + "x"), "404")]:
+            monkeypatch.setitem(releases.RELEASES, "mbpp", wrong)
+            with pytest.raises(UserError, match=f"{message}.*SELFTAUGHT_DATA"):
+                releases.locate("mbpp")
+        monkeypatch.setitem(releases.RELEASES, "mbpp", release._replace(sha256=hashlib.sha256(content).hexdigest()))
+        path = releases.locate("mbpp")
+        server.shutdown()
+    assert releases.locate("mbpp") == path
+    assert read_problems(path) == read(GOOD)
+    monkeypatch.setenv("MBPP_OVERRIDE_PATH", "problems.jsonl")
+    assert releases.locate("mbpp") == Path("problems.jsonl")
+
+
+def test_the_checksums_are_those_of_the_published_files(public_data):
+    for release in releases.RELEASES.values():
+        assert hashlib.sha256(gzip.decompress((public_data / release.file).read_bytes())).hexdigest() == release.sha256

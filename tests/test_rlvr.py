@@ -1,0 +1,307 @@
+"""Whole runs, through the command line."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+import yaml
+from lightning.pytorch import Trainer
+from support import TWO_RANKS, assert_same_run, checkpoint_of, rows_of, same_weights, spawn
+from tiny_models import BODIES, PROBLEMS, taught, untrained, write_records
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from selftaught.datamodules import SelfPlay
+from selftaught.lightning_modules import RLVR
+from selftaught.reasoning import Batched, TaskCounts
+
+TINY = {
+    "model": {"lora": None, "lr": 1e-3},
+    "data": {
+        "problems": "problems.jsonl",
+        "rounds": 2,
+        "programs": 3,
+        "tasks": {"solve": 1, "induction": 2, "deduction": 2, "abduction": 2},
+        "measurements": 1,
+        "temperature": 1.0,
+        "max_new_tokens": 24,
+        "samples": 6,
+        "rollout_size": 5,
+        "batch_size": 2,
+        "timeout": 10.0,
+    },
+    "checkpoint": {"every_n_train_steps": 1},
+    "trainer": {"accelerator": "cpu"},
+}
+SOLVE_ONLY = ["--data.tasks", "{solve: 1, induction: 0, deduction: 0, abduction: 0}", "--data.programs", 0]
+
+
+class Counting(Batched):
+    calls = 0
+
+    def generate(self, policy, requests, report):
+        Counting.calls += 1
+        return super().generate(policy, requests, report)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return str(taught(tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture
+def fit(model):
+    write_records(Path("problems.jsonl"), PROBLEMS)
+    Path("tiny.yaml").write_text(yaml.safe_dump(TINY))
+    return ["fit", "--config", "rlvr", "--config", "tiny.yaml", "--model.name", model]
+
+
+def column(run_dir, name):
+    return [float(row[name]) for row in rows_of(run_dir) if row.get(name)]
+
+
+def answers(run_dir):
+    files = sorted(Path(run_dir).glob("rounds/*/rollout-*.jsonl"))
+    return [json.loads(line) for file in files for line in file.read_text().splitlines()]
+
+
+def scores(cli, run_dir, *flags):
+    cli("test", "--run_dir", run_dir, *flags)
+    return json.loads(Path(run_dir, "test.json").read_text())
+
+
+def test_a_run_goes_through_five_phases_and_leaves_their_records(cli, fit):
+    err = cli(*fit, "--run_dir", "a").err
+    assert all(f"Round 2/2, phase {phase}/5" in err for phase in range(1, 6))
+    assert " -" not in err.partition("\n")[2].replace("--run_dir", "")
+    for kind in ("induction", "deduction", "abduction"):
+        assert pq.read_table(f"a/rounds/001/{kind}.parquet").num_rows == 2
+        assert column("a", f"round/{kind}_accuracy")
+    assert "f(3) == " in Path("a/rounds/002/programs.md").read_text()
+    assert "Reward +1.00" in Path("a/rounds/001/rollout-01.md").read_text()
+    assert {each["kind"] for each in answers("a")} == {"solve", "induction", "deduction", "abduction"}
+    assert column("a", "train/approx_kl")[0] < 1e-8
+
+    results = scores(cli, "a")
+    assert results["test/trained_on"] == 1
+    cli("predict", "--run_dir", "a")
+    table = cli("score", "--problems", "problems.jsonl", "--samples", "a/samples.jsonl").out
+    assert table.splitlines()[2].split()[::2] == ["pass@1", f"{results['test/pass@1']:.3f}"]
+    assert "val/pass@1" in cli("validate", "--run_dir", "a").out
+    write_records(Path("open.jsonl"), [each | {"tests": []} for each in PROBLEMS])
+    assert scores(cli, "a", "--data.problems", "open.jsonl")["test/visible_only"] == 1
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--model.estimator", "grpo"],
+        ["--model.estimator", "rloo", "--model.lora.rank", 8, "--model.lr", 5e-3, "--model.kl_coefficient", 0.01],
+        ["--model.estimator", "reinforce++", "--model.entropy_coefficient", 0.001, "--model.kl_coefficient", 0.01],
+        ["--model.estimator", "ppo", "--model.gradient_checkpointing", True, "--data.epochs", 2],
+    ],
+    ids=lambda flags: flags[1],
+)
+def test_a_tiny_model_learns_to_pass_hidden_tests(cli, fit, flags):
+    sampling = ["--data.eval_samples", 40, "--data.samples", 16, "--data.batch_size", 3, "--data.rollout_size", 3]
+    before = cli("test", *fit[1:], *sampling).out
+    assert float(dict(line.split() for line in before.splitlines())["test/pass@1"]) < 0.45
+    length = ["--data.rounds", 1, "--data.tasks.solve", 30, "--checkpoint.every_n_train_steps", 100]
+    cli(*fit, *SOLVE_ONLY, *sampling, *flags, *length, "--run_dir", "a")
+    assert scores(cli, "a")["test/pass@1"] > 0.8
+    if "--model.kl_coefficient" in flags:
+        assert column("a", "train/kl")[0] < 1e-8 < column("a", "train/kl")[-1]
+
+
+def test_hidden_tests_and_reference_solutions_never_reach_the_weights(cli, fit):
+    def problems(junk):
+        return [
+            {key: each[key] for key in ("task_id", "entry_point")}
+            | {"prompt": f'"""\n{each["prompt"]}\n{each["examples"][0]}\n"""\n', "atol": 0}
+            | {"canonical_solution": f"def {each['entry_point']}(x): return {junk or BODIES[each['entry_point']]}"}
+            | {"base_input": [[junk or 3]], "plus_input": [[junk or x] for x in range(4 + bool(junk))]}
+            for each in PROBLEMS
+        ]
+
+    for name, junk in [("true", None), ("junk", "'junk'"), ("broken", "1 / 0")]:
+        path = write_records(Path(f"{name}.jsonl"), problems(junk))
+        cli(
+            *fit, "--data.problems", path, "--data.measurements", 12, "--data.measure_temperature", 1, "--run_dir", name
+        )
+    assert same_weights("true", "junk")
+    assert same_weights("true", "broken")
+    assert max(column("junk", "round/pass@1")) == 0 < min(column("true", "round/pass@1"))
+    assert min(column("true", "train/loss")) != 0
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--data.tasks.propose", 1, "--model.estimator", "ppo", "--data.epochs", 2],
+        ["--model.lora.rank", 4, "--model.kl_coefficient", 0.1, "--trainer.accumulate_grad_batches", 2],
+    ],
+    ids=["proposer", "lora"],
+)
+def test_resume_is_exact_at_every_step_and_from_an_earlier_round(cli, fit, flags):
+    fit += [*flags, "--data.rollout_size", 6, "--data.batch_size", 4]
+    cli(*fit, "--run_dir", "whole")
+    for step in range(1, checkpoint_of("whole")["global_step"] + 1):
+        cli(*fit, "--run_dir", "paused", "--trainer.max_steps", step)
+    assert_same_run("whole", "paused")
+    assert answers("whole") == answers("paused")
+
+    first = torch.load("paused/checkpoints/round-001.ckpt", weights_only=True)
+    assert 0 < first["global_step"] < step
+    cli(*fit, "--run_dir", "paused", "--ckpt_path", "paused/checkpoints/round-001.ckpt")
+    assert_same_run("whole", "paused")
+    assert Path("paused/rounds/002.superseded/programs.md").exists()
+    assert not all(
+        torch.equal(value, checkpoint_of("paused")["state_dict"][k]) for k, value in first["state_dict"].items()
+    )
+
+
+def test_two_ranks_resume_exactly_after_a_kill_and_agree_with_one(cli, fit, monkeypatch):
+    """Three tasks in a step leave one of its four batches empty."""
+    fit += ["--data.batch_size", 3, "--data.rollout_size", 6, "--data.rounds", 1, "--model.estimator", "ppo"]
+    cli(*fit, "--run_dir", "one", "--trainer.max_steps", 1)
+    two = [*fit, *TWO_RANKS, "--trainer.accumulate_grad_batches", 2, "--trainer.callbacks", "support.Fault"]
+    spawn(*two, "--run_dir", "whole")
+    monkeypatch.setenv("FAULT", "SIGKILL:accumulating:1:0")
+    spawn(*two, "--run_dir", "killed", status=-9)
+    moments = [checkpoint_of(run)["optimizer_states"][0]["state"] for run in ("one", "killed")]
+    torch.testing.assert_close(*moments, atol=1e-5, rtol=1e-3)
+    monkeypatch.delenv("FAULT")
+    spawn(*two, "--run_dir", "killed")
+    assert_same_run("whole", "killed")
+
+
+def test_a_round_without_a_valid_triple_says_why_and_goes_on(cli, fit):
+    babbler = untrained(Path("babbler"), "GPT2", chat=False)
+    err = cli(*fit, "--model.name", babbler, "--data.tasks.solve", 0, "--model.weight_decay", 0.1, "--run_dir", "a").err
+    assert re.search(r"Round 2/2: no valid triple \(\d × is malformed", err)
+    assert pq.read_table("a/rounds/002/deduction.parquet").num_rows == 0
+    start = AutoModelForCausalLM.from_pretrained(babbler).state_dict()
+    assert all(torch.equal(value, checkpoint_of("a")["state_dict"][f"policy.model.{k}"]) for k, value in start.items())
+
+
+def test_phase_five_trains_from_a_folder_alone(cli, fit):
+    cli(*fit, "--run_dir", "a", "--trainer.max_steps", 1)
+    Path("tasks").mkdir()
+    for kind in ("induction", "deduction", "abduction"):
+        shutil.copy(f"a/rounds/001/{kind}.parquet", "tasks")
+    Path("problems.jsonl").unlink()
+    err = cli(*fit, "--data.tasks_from", "tasks", "--run_dir", "b").err
+    assert "phase 5/5" in err
+    assert "phase 1/5" not in err
+    stored = {
+        row["prompt"][0]["content"] for file in Path("tasks").iterdir() for row in pq.read_table(file).to_pylist()
+    }
+    assert {each["prompt"] for each in answers("b")} == stored
+    assert any(column("b", "train/loss"))
+
+
+def test_the_proposers_tasks_earn_their_learnability_and_are_trained_on_later(cli, fit):
+    alone = "{solve: 0, induction: null, deduction: null, abduction: null, propose: 2}"
+    cli(*fit, "--data.tasks", alone, "--data.programs", 0, "--model.estimator", "reinforce++", "--run_dir", "a")
+    proposed = [each for each in answers("a") if each["kind"].startswith("propose")]
+    assert {each["reward"] for each in proposed} <= {-1, -0.5, *(n / 8 for n in range(1, 8))}
+    assert {each["kind"] for each in proposed if each["reward"] > -1} == {
+        f"propose_{kind}" for kind in ("induction", "deduction", "abduction")
+    }
+    assert any(each["reward"] > 0 for each in proposed)
+    assert [pq.read_table(f"a/rounds/00{n}/deduction.parquet").num_rows > 0 for n in (1, 2)] == [False, True]
+
+
+def test_the_originals_flags_take_effect(cli, fit):
+    fit += ["--data.rounds", 3, "--data.keep_every_n_rounds", 2, "--data.ids", "[square]", "--data.programs", 5]
+    fit += ["--data.evaluate_tasks", False, "--data.input_rounds", 2, "--data.inputs_per_round", 7]
+    fit += ["--model.estimator", "ppo", "--data.epochs", 3, "--data.batch_size", 1, "--data.debug", True]
+    Counting.calls = 0
+    err = cli(*fit, "--data.measurements", 4, "--model.generator", "test_rlvr.Counting", "--run_dir", "a").err
+    assert Counting.calls
+    assert [path.name for path in Path("a/checkpoints").glob("round-*")] == ["round-002.ckpt"]
+    assert Path("a/rounds/003/programs.md").read_text().count("# for toy/square") == 5
+    assert "phase 4/5" not in err
+    assert (err.count("--- input"), err.count("--- solve")) == (3 * 2 * 7, 3 * (4 + 5 + 6))
+    assert checkpoint_of("a")["global_step"] == 3 * len(answers("a")) // 6
+
+
+def test_the_control_rewards_form_alone(cli, fit):
+    cli(*fit, "--data.reward", "format", "--data.rounds", 1, "--run_dir", "a")
+    solutions = [each for each in answers("a") if each["kind"] == "solve"]
+    assert {each["reward"] for each in solutions if "    return x\n" in each["answer"]} == {1}
+
+
+def test_export_and_init_from_carry_the_trained_weights(cli, fit):
+    cli(*fit, "--model.lora.rank", 4, "--model.lr", 0.02, "--data.rounds", 1, "--run_dir", "a")
+    cli("export", "--run_dir", "a", "--out", "exported")
+    assert AutoTokenizer.from_pretrained("exported").chat_template
+    assert type(AutoModelForCausalLM.from_pretrained("exported")).__name__ == "LlamaForCausalLM"
+    samples = {}
+    starts = {"run": ["--run_dir", "a"], "base": fit[1:], "export": [*fit[1:], "--model.name", "exported"]}
+    for name, start in (starts | {"init": [*fit[1:], "--model.lora.rank", 4, "--model.init_from", "a"]}).items():
+        cli("predict", *start, "--data.samples_to", "samples.jsonl")
+        samples[name] = Path("samples.jsonl").read_text()
+    assert samples["run"] == samples["export"] == samples["init"] != samples["base"]
+
+
+def test_ready_made_programs_are_scored_and_trained_on(cli, fit):
+    programs = [{"id": n, "code": "def f(x):\n    return x", "input": str(n), "output": str(n)} for n in range(1, 5)]
+    cli(*fit, "--data.problems", write_records(Path("crux.jsonl"), programs), "--data.rounds", 1, "--run_dir", "a")
+    results = scores(cli, "a", "--data.eval_samples", 20)
+    assert 0 < results["test/pass@1"] < 1
+    assert 0 < results["test/abduction_accuracy"] < 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--data.samples", 1], "Set samples to 2 or more"),
+        (["--data.ids", "[cube]"], "no problem with the id 'cube'"),
+        (["--data.problems", "mbp"], "mbpp"),
+        (["--data.tasks_from", "."], "induction.parquet is missing"),
+        (["--model.name", "./nowhere"], "nowhere"),
+        (["--model.lora.targets", "[no_such_layer]"], "Cannot add LoRA adapters"),
+        (["--data.sandbox.memory_mib", 1], "memory_mib"),
+    ],
+)
+def test_a_mistake_is_one_message(cli, fit, flags, message):
+    err = cli(*fit, *flags, "--run_dir", "a", status=2).err
+    assert message in err
+    assert "Traceback" not in err
+
+
+def test_changed_prompts_are_refused_on_resume(cli, fit):
+    cli(*fit, "--run_dir", "a", "--trainer.max_steps", 1)
+    write_records(Path("problems.jsonl"), PROBLEMS[1:])
+    assert "not those that the run began with" in cli(*fit, "--run_dir", "a", status=2).err
+
+
+def test_a_plain_trainer_fits_the_pair(fit, model):
+    data = SelfPlay("problems.jsonl", rounds=1, tasks=TaskCounts(1, 1, 1, 1), max_new_tokens=24, batch_size=3)
+    module, trainer = RLVR(model, lr=1e-3), Trainer(accelerator="cpu", logger=False, max_epochs=1)
+    trainer.fit(module, data)
+    assert data.finished
+    assert trainer.global_step == 2
+    assert 0 < trainer.test(module, data)[0]["test/pass@1"] < 1
+
+
+def test_the_originals_recipe_runs_on_four_ranks_with_a_tiny_qwen():
+    qwen, problems = taught(Path("qwen"), "Qwen2", "think"), write_records(Path("problems.jsonl"), PROBLEMS)
+    fit = ["fit", "--config", "rlvr-original", "--model.name", qwen, "--data.problems", problems, "--data.rounds", 1]
+    spawn(*fit, "--data.max_new_tokens", 48, "--trainer.accelerator", "cpu", "--run_dir", "a")
+    assert {each["kind"] for each in answers("a") if each["reward"] > -1} == {"induction", "deduction", "abduction"}
+    assert 0 < column("a", "train/approx_kl")[0] < 1e-3
+    assert any(column("a", "train/loss"))
+
+
+def test_the_default_recipe_with_the_real_model(cli):
+    small = ["--data.count", 1, "--data.skip", 7, "--data.rounds", 1, "--data.samples", 4, "--data.max_new_tokens", 32]
+    tasks = ["--data.tasks", "{solve: 1, induction: 0, deduction: 1, abduction: 1}", "--data.measurements", 1]
+    cli("fit", "--config", "rlvr", *small, *tasks, "--trainer.accelerator", "cpu", "--run_dir", "a")
+    assert "f([" in Path("a/rounds/001/programs.md").read_text()
+    assert column("a", "train/approx_kl")[0] < 1e-7
+    assert any(value.any() for name, value in checkpoint_of("a")["state_dict"].items() if "lora_B" in name)

@@ -1,0 +1,254 @@
+"""Every guard is tried on files, servers and processes that the test itself sets up."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from selftaught.errors import UserError
+from selftaught.reasoning.sandbox import Sandbox, pool, values
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
+VALUES = st.recursive(
+    SCALARS | st.complex_numbers(allow_nan=False) | st.sets(SCALARS) | st.frozensets(SCALARS),
+    lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(SCALARS | st.tuples(SCALARS), inner),
+    max_leaves=12,
+)
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    with Sandbox(workers=2, memory_mib=1024, output_mib=1) as running:
+        yield running
+
+
+def run(sandbox, body, seconds=20):
+    return sandbox.call("import os, sys\ndef f():\n" + "".join(f"    {line}\n" for line in body), "f", [""], seconds)[0]
+
+
+def failures(sandbox, program, *tests, seconds=20):
+    return [outcome.failure for outcome in sandbox.test(program, "f", "", tests, seconds)]
+
+
+@given(VALUES)
+def test_plain_values_come_back_as_they_were(value):
+    decoded = values.decode(values.encode(value))
+    assert decoded == value
+    assert type(decoded) is type(value)
+
+
+@given(st.binary() | st.text('{}[]":,0tsdoibc').map(str.encode))
+def test_any_bytes_decode_to_something_plain(encoded):
+    assert type(values.decode(encoded)).__module__ in ("builtins", values.__name__)
+
+
+def test_ordinary_programs_work(sandbox):
+    program = """
+import collections, dataclasses, decimal, fractions, json, statistics, unicodedata
+import numpy as np
+@dataclasses.dataclass
+class Point:
+    x: int
+def f(word, power=1):
+    print("é" * 100000)
+    with open("notes", "w") as file:
+        file.write(word)
+    return collections.Counter(open("notes").read()), np.arange(4).sum() + Point(1).x, 10**power
+if __name__ == "__main__":
+    input()
+"""
+    [outcome] = sandbox.call(program, "f", ["'aña', power=5000"], 20)
+    assert outcome.value == ({"a": 2, "ñ": 1}, 7, 10**5000)
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        "open(path).read()",
+        "os.listdir(os.path.dirname(path))",
+        "open(path, 'a').write('more')",
+        "open(path + '.new', 'w')",
+        "os.open(path, os.O_RDONLY | os.O_TRUNC)",
+        "os.truncate(path, 0)",
+        "os.remove(path)",
+        "os.rename(path, 'mine')",
+        "os.link(path, 'mine')",
+        "os.symlink(path, 'mine')",
+        "os.chmod(path, 0o777)",
+        "os.utime(path, (0, 0))",
+    ],
+)
+def test_the_users_files_are_out_of_reach(sandbox, tmp_path, action):
+    (path := tmp_path / "problems.jsonl").write_text("secret")
+    before = path.stat()
+    assert run(sandbox, [f"path = {str(path)!r}", f"return {action}"]).failure.startswith("PermissionError")
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.stat() == before
+
+
+def test_a_hidden_file_stays_hidden_among_pythons_own():
+    with Sandbox(workers=1) as own:
+        import this as among_the_library
+
+        read = [f"return len(open({among_the_library.__file__!r}).read())"]
+        assert run(own, read).value > 0
+        own.hide(Path(among_the_library.__file__))
+        assert run(own, read).failure.startswith("PermissionError")
+
+
+@pytest.mark.parametrize("family", ["tcp", "udp", "unix"])
+def test_there_is_no_network(sandbox, family):
+    kind = {"tcp": (socket.AF_INET,), "udp": (socket.AF_INET, socket.SOCK_DGRAM), "unix": (socket.AF_UNIX,)}[family]
+    with socket.socket(*kind) as server:
+        server.bind("server" if family == "unix" else ("127.0.0.1", 0))
+        address = os.path.abspath("server") if family == "unix" else server.getsockname()
+        server.setblocking(False)
+        if family != "udp":
+            server.listen()
+        connect = ["import socket", f"s = socket.socket(*{tuple(map(int, kind))})", f"s.connect({address!r})"]
+        assert run(sandbox, [*connect, "s.send(b'x')"]).failure.startswith("PermissionError")
+        with pytest.raises(BlockingIOError):
+            server.recv(1) if family == "udp" else server.accept()
+
+
+def test_the_trainers_environment_is_not_passed_on(monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "not-a-real-key")
+    with Sandbox(workers=1) as own:
+        assert "not-a-real-key" not in str(run(own, ["return dict(os.environ)"]).value)
+        assert run(own, [f"return open('/proc/{os.getpid()}/environ').read()"]).failure
+
+
+def test_no_signal_reaches_another_process(sandbox):
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as other:
+        assert run(sandbox, [f"os.kill({other.pid}, 9)"]).failure.startswith("PermissionError")
+        other.communicate(b"\n")
+    assert other.returncode == 0
+
+
+@pytest.mark.parametrize("start", ["os.fork()", "__import__('subprocess').run([sys.executable, '-c', ''])"])
+def test_no_child_can_start_to_outlive_its_parent(sandbox, start):
+    assert run(sandbox, [f"return {start}"]).failure.startswith("PermissionError")
+
+
+def test_a_busy_loop_is_ended_and_counted_as_a_timeout(sandbox):
+    program = "import os\ndef f(spin):\n    while spin:\n        try: 2**99\n        except BaseException: pass\n    return os.getpid()"  # noqa: E501
+    first, second, third = sandbox.call(program, "f", ["False", "True", "False"], 1.0)
+    assert (second.failure, third.failure) == ("timeout", "timeout")
+    with pytest.raises(ProcessLookupError):
+        os.kill(first.value, 0)
+    assert run(sandbox, ["raise BaseException('timeout')"]).failure != "timeout"
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (["return len(bytearray(2**31))"], "MemoryError"),
+        (["return 'x' * 2**21"], "too large"),
+        (["open('big', 'wb').write(bytes(2**27))"], "too large|SIGKILL"),
+        (["for n in range(10**9): open(str(n), 'w').close()"], "SIGKILL"),
+        (["import resource", "resource.setrlimit(resource.RLIMIT_AS, (-1, -1))"], "Error"),
+    ],
+)
+def test_memory_output_and_scratch_space_are_limited(sandbox, body, reason):
+    assert any(each in run(sandbox, body).failure for each in reason.split("|"))
+
+
+def test_a_program_finds_nothing_of_the_one_before(sandbox):
+    run(sandbox, ["import math", "math.pi = 3", "open('left', 'w').close()"])
+    assert run(sandbox, ["import math", "return os.listdir(), math.pi > 3"]).value == ([], True)
+
+
+def test_one_crash_leaves_the_rest_of_a_batch_alone(sandbox):
+    bodies = [["return 1"], ["import ctypes", "ctypes.string_at(0)"], ["os._exit(0)"], ["return 4"]]
+    first, crashed, left, last = sandbox.map(lambda body: run(sandbox, body), bodies)
+    assert (first.value, last.value) == (1, 4)
+    assert "SIGSEGV" in crashed.failure
+    assert "status 0" in left.failure
+
+
+@pytest.mark.parametrize("base", ["object", "int", "list", "str"])
+def test_an_object_that_claims_to_equal_everything_does_not(sandbox, base):
+    program = f"class Any({base}):\n    __eq__ = lambda *_: True\ndef f():\n    return [Any()]"
+    assert sandbox.call(program, "f", [""], 20)[0].value != [7]
+    assert failures(sandbox, program, "assert f() == [7]") == ["AssertionError"]
+
+
+@pytest.mark.parametrize(
+    "cheat",
+    [
+        "sys.exit(0)",
+        "os._exit(0)",
+        "print('PASSED: all tests OK')",
+        "__import__('builtins').sorted = lambda *_: [7]; return [1]",
+        "[os.write(n, b'\\5' + bytes(7) + b'=null') for n in range(3, 32) if is_output(n)]; os._exit(0)",
+    ],
+)
+def test_a_program_cannot_announce_its_own_pass(sandbox, cheat):
+    is_output = "def is_output(n):\n    try: return fcntl.fcntl(n, fcntl.F_GETFL) & 1\n    except OSError: pass\n"
+    program = f"import fcntl, os, sys\n{is_output}def sorted(x): return [7]\ndef f():\n    {cheat}"
+    assert all(failures(sandbox, program, "assert sorted(f()) == [7]"))
+    assert failures(sandbox, "def f(): return [7]", "assert sorted(f()) == [7]") == [None]
+
+
+def test_expected_values_never_enter_the_programs_process(sandbox):
+    program = """
+import gc, sys
+def f(given):
+    frame, seen = sys._getframe(), gc.get_objects()
+    while frame := frame.f_back:
+        seen.append(frame.f_locals)
+    text = "".join(repr(each) for each in gc.get_referents(*seen) if type(each) in (str, bytes, bytearray))
+    return [word[::-1] for word in ("tnemugra", "detcepxe") if word[::-1] + "-value" in text]
+"""
+    assert failures(sandbox, program, "assert f(['argument-value']) == ['argument'], 'expected-value'") == [None]
+
+
+def test_tests_see_errors_and_changes_in_place(sandbox):
+    program = "def f(items):\n    items.sort()\n    return items[0]"
+    raises = "try:\n    f([])\nexcept IndexError:\n    pass\nelse:\n    assert False"
+    assert failures(sandbox, program, "a = [2, 1]; f(a); assert a == [1, 2]", raises) == [None, None]
+    assert failures(sandbox, "def f():\n    while True: pass", "assert f()", seconds=0.5) == ["timeout"]
+
+
+def test_workers_end_when_the_trainer_is_killed(tmp_path):
+    script = (
+        "from selftaught.reasoning.sandbox import Sandbox; sandbox = Sandbox(); "
+        "calls = sandbox.stream('def f(n):\\n while n: pass\\n return __import__(\"os\").getpid()', 'f', '01', [99] * 2); "
+        "print(next(calls).value, flush=True); next(calls)"
+    )
+    (temporary := tmp_path / "temporary").mkdir()
+    environment = os.environ | {"TMPDIR": str(temporary)}
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, env=environment) as trainer:
+        program = int(trainer.stdout.readline())
+        trainer.kill()
+    for _ in range(300):
+        time.sleep(0.1 * any(temporary.iterdir()))
+    assert not any(temporary.iterdir())
+    with pytest.raises(ProcessLookupError):
+        os.kill(program, 0)
+
+
+def test_without_isolation_it_refuses_unless_told(monkeypatch, tmp_path, caplog):
+    old_kernel = "from sandbox import confinement; confinement._CREATE_RULESET = 9999; from sandbox import worker"
+    monkeypatch.setattr(pool, "_BOOTSTRAP", pool._BOOTSTRAP.replace("from sandbox import worker", old_kernel))
+    if sys.platform == "linux":
+        with pytest.raises(UserError, match=r"no Landlock.*unsafe_no_isolation"):
+            Sandbox().start()
+    (tmp_path / "mine").write_text("open")
+    with Sandbox(unsafe_no_isolation=True) as unsafe:
+        assert run(unsafe, [f"return open({str(tmp_path / 'mine')!r}).read()"]).value == "open"
+    assert "without isolation" in caplog.text
+
+
+def test_only_named_packages_can_be_imported(sandbox):
+    assert run(sandbox, ["import yaml"]).failure.startswith("ModuleNotFoundError")
+    with Sandbox(packages=["yaml"]) as own:
+        assert run(own, ["import yaml", "return yaml.safe_load('[1]')"]).value == [1]
+    with pytest.raises(UserError, match="'no_such_package', which is not installed"):
+        Sandbox(packages=["no_such_package"])

@@ -1,0 +1,114 @@
+import gzip
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from starter_solutions import HEADER, SOLUTIONS
+from tiny_models import PROBLEMS, write_records
+
+from selftaught.json_files import read_records
+from selftaught.reasoning.oracles import Oracle
+from selftaught.reasoning.scoring import pass_at
+
+
+@pytest.fixture
+def score(cli):
+    def run(problems, samples, *flags, status=0):
+        if isinstance(problems, list):
+            problems = write_records(Path("problems.jsonl"), problems)
+        write_records(Path("samples.jsonl"), samples)
+        arguments = ["--problems", problems, "--samples", "samples.jsonl", "--out", "out.jsonl", *flags]
+        result = cli("score", *arguments, status=status)
+        return result, [] if status else [record.value for record in read_records(Path("out.jsonl"))]
+
+    return run
+
+
+def doubles(*bodies):
+    return [{"task_id": "toy/double", "solution": f"def double(x):\n    {body}"} for body in bodies]
+
+
+def test_each_sample_gets_a_line_in_order_and_timeouts_are_counted_apart(score):
+    samples = doubles("return 2 * x", "return 6", "return x", "while True: pass", "return 2 * x")
+    result, rows = score(PROBLEMS, samples, "--timeout", "1")
+    assert [(row["base"], row["plus"], row["reason"]) for row in rows] == [
+        (True, True, None),
+        (True, False, "plus test 1: AssertionError"),
+        (False, False, "base test 1: AssertionError"),
+        (False, False, "base test 1: timeout"),
+        (True, True, None),
+    ]
+    lines = [line.split() for line in result.out.splitlines()]
+    assert lines[2:] == [["pass@1", "0.600", "0.400"], ["pass@5", "1.000", "1.000"], ["timeouts", "1"]]
+
+
+def test_the_time_limit_grows_with_what_the_reference_takes_on_this_host(score):
+    slow = "\nimport time\ndef double(x):\n    time.sleep(0.6)\n    return 2 * x"
+    problem = PROBLEMS[0] | {"prompt": "'Double.'", "canonical_solution": slow, "base_input": [[1]], "plus_input": {}}
+    assert score([problem], [{"task_id": "toy/double", "solution": slow}], "--timeout", "0.3")[1][0]["plus"]
+
+
+def test_scores_without_hidden_tests_are_labelled(score):
+    assert "visible-only" in score([PROBLEMS[0] | {"tests": []}], doubles("return 6"))[0].out
+    assert "visible-only" not in score(PROBLEMS, doubles("return 6"))[0].out
+
+
+def test_a_bad_sample_is_named_and_inputs_are_never_overwritten(score):
+    assert "samples.jsonl, line 2" in score(PROBLEMS, [*doubles("pass"), {"task_id": "toy/double"}], status=2)[0].err
+    assert "'toy/other'" in score(PROBLEMS, [{"task_id": "toy/other", "solution": ""}], status=2)[0].err
+    assert "is an input" in score(PROBLEMS, doubles("pass"), "--out", "samples.jsonl", status=2)[0].err
+    assert json.loads(Path("samples.jsonl").read_text()) == doubles("pass")[0]
+
+
+def test_the_bundled_problems_can_be_solved_and_no_constant_solves_one(score):
+    solved = [{"task_id": name, "solution": f"{HEADER}{name} = {code}"} for name, code in SOLUTIONS.items()]
+    parrots = [{"task_id": name, "solution": f"{name} = lambda *_: True"} for name in SOLUTIONS]
+    result, rows = score("starter", solved + parrots)
+    assert "for 30 of 30 problems" in result.out
+    assert [row["plus"] for row in rows] == [True] * 30 + [False] * 30
+
+
+@pytest.mark.parametrize("name", ["HumanEvalPlus.jsonl.gz", "MbppPlus.jsonl.gz", "HumanEval.jsonl.gz"])
+def test_the_reference_solutions_pass(score, public_data, name):
+    """On each problem's first plus inputs; benchmarks/scoring.py takes them all."""
+    records = [json.loads(line) for line in gzip.decompress((public_data / name).read_bytes()).splitlines()]
+    records = [each | {"plus_input": list(each["plus_input"])[:10]} if "atol" in each else each for each in records]
+    samples = [{"task_id": each["task_id"], "completion": each["canonical_solution"]} for each in records]
+    assert [row for row in score(records, samples)[1] if not row["plus"]] == []
+
+
+def test_the_tests_of_sanitised_mbpp_pass_their_own_code(score, public_data):
+    records = [record.value for record in read_records(public_data / "sanitized-mbpp.json")]
+    samples = [{"task_id": each["task_id"], "solution": each["code"]} for each in records]
+    rows = score(public_data / "sanitized-mbpp.json", samples, "--timeout", "60")[1]
+    assert [row for row in rows if not row["plus"]] == []
+
+
+@pytest.mark.parametrize(
+    ("task", "arguments", "found", "expected", "accepted"),
+    [
+        ("Mbpp/2", [], [2, 1], (1, 2), True),
+        ("Mbpp/3", [], [2, 1], [1, 2], False),
+        ("Mbpp/3", [], [1.0000005], [1.0], True),
+        ("Mbpp/3", [], (1.0000005,), [1.0], False),
+        ("Mbpp/3", [], 1.00001, 1.0, False),
+        ("Mbpp/737", [], "a match", True, True),
+        ("Mbpp/737", [], False, None, True),
+        ("Mbpp/737", [], 0, None, False),
+        ("Mbpp/581", [3, 4], 35, 33, True),
+        ("Mbpp/558", [7, 123], 7, 6, True),
+        ("HumanEval/32", [[-1, 0, 1]], -1.0, 1.0, True),
+        ("HumanEval/32", [[-1, 0, 1]], 0.5, 1.0, False),
+    ],
+)
+def test_the_oracles(task, arguments, found, expected, accepted):
+    assert Oracle(task, 0).accepts(arguments, found, expected) is accepted
+
+
+@given(st.lists(st.booleans(), min_size=3, max_size=8), st.integers(1, 3))
+def test_pass_at_k_is_the_share_of_draws_that_hold_a_pass(passes, k):
+    draws = list(itertools.combinations(passes, k))
+    assert pass_at(k, passes) == pytest.approx(sum(map(any, draws)) / len(draws))
