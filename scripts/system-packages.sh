@@ -8,15 +8,20 @@ if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
     exit 1
 fi
 
+packages=
 # Debian and Ubuntu ship venv's installer apart from Python.
-"$python" -c 'import ensurepip' 2>/dev/null && exit 0
-package=$("$python" -c 'import sys; print("python%d.%d-venv" % sys.version_info[:2])')
+"$python" -c 'import ensurepip' 2>/dev/null ||
+    packages=$("$python" -c 'import sys; print("python%d.%d-venv" % sys.version_info[:2])')
+# The sandbox builds its system call filter with it.
+[ "$(uname)" != Linux ] || "$python" -c 'import ctypes; ctypes.CDLL("libseccomp.so.2")' 2>/dev/null ||
+    packages="$packages libseccomp2"
+[ -n "$packages" ] || exit 0
 
 if ! command -v apt-get >/dev/null; then
-    echo "$python cannot make a virtual environment. Install your system's equivalent of $package." >&2
+    echo "Install your system's equivalent of Debian's $packages." >&2
     exit 1
 fi
 [ "$(id -u)" = 0 ] && sudo= || sudo=sudo
-echo "Installing the system package $package with ${sudo:+sudo }apt-get."
+echo "Installing the system packages $packages with ${sudo:+sudo }apt-get."
 $sudo apt-get update -qq
-$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$package"
+$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $packages

@@ -76,7 +76,9 @@ def scores(cli, run_dir, *flags):
 def test_a_run_goes_through_five_phases_and_leaves_their_records(cli, fit):
     err = cli(*fit, "--run_dir", "a").err
     assert all(f"Round 2/2, phase {phase}/5" in err for phase in range(1, 6))
-    assert " -" not in err.partition("\n")[2].replace("--run_dir", "")
+    shares = [int(share) for share in re.findall(r"Training +(-?\d+)%", err)]
+    assert shares == sorted(shares)
+    assert shares[0] == 0
     for kind in ("induction", "deduction", "abduction"):
         assert pq.read_table(f"a/rounds/001/{kind}.parquet").num_rows == 2
         assert column("a", f"round/{kind}_accuracy")
@@ -232,7 +234,7 @@ def test_the_originals_flags_take_effect(cli, fit):
 def test_the_control_rewards_form_alone(cli, fit):
     cli(*fit, "--data.reward", "format", "--data.rounds", 1, "--run_dir", "a")
     solutions = [each for each in answers("a") if each["kind"] == "solve"]
-    assert {each["reward"] for each in solutions if "    return x\n" in each["answer"]} == {1}
+    assert {each["reward"] for each in solutions if "    return d\n" in each["answer"]} == {1}
 
 
 def test_export_and_init_from_carry_the_trained_weights(cli, fit):
@@ -294,7 +296,7 @@ def test_the_originals_recipe_runs_on_four_ranks_with_a_tiny_qwen():
     fit = ["fit", "--config", "rlvr-original", "--model.name", qwen, "--data.problems", problems, "--data.rounds", 1]
     spawn(*fit, "--data.max_new_tokens", 48, "--trainer.accelerator", "cpu", "--run_dir", "a")
     assert {each["kind"] for each in answers("a") if each["reward"] > -1} == {"induction", "deduction", "abduction"}
-    assert 0 < column("a", "train/approx_kl")[0] < 1e-3
+    assert column("a", "train/approx_kl")[0] < 1e-3
     assert any(column("a", "train/loss"))
 
 

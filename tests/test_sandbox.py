@@ -219,7 +219,7 @@ def test_tests_see_errors_and_changes_in_place(sandbox):
 def test_workers_end_when_the_trainer_is_killed(tmp_path):
     script = (
         "from selftaught.reasoning.sandbox import Sandbox; sandbox = Sandbox(); "
-        "calls = sandbox.stream('def f(n):\\n while n: pass\\n return __import__(\"os\").getpid()', 'f', '01', [99] * 2); "
+        "calls = sandbox.stream('import os\\ndef f(n):\\n while n: pass\\n return os.getpid()', 'f', '01', [99] * 2); "
         "print(next(calls).value, flush=True); next(calls)"
     )
     (temporary := tmp_path / "temporary").mkdir()

@@ -34,17 +34,21 @@ def write_records(path, records):
 
 def _lesson(rng):
     """A task, what completes its brief opening, and the content of its answer block."""
-    record, body, digit = rng.choice(PROBLEMS), rng.choice(list(BODIES.values())), rng.randrange(1, 5)
+    record, digit, bodies = rng.choice(PROBLEMS), rng.randrange(1, 5), list(BODIES.values())
+    # Each problem has a favourite wrong answer, so a model that only grew more certain would get worse.
+    place = PROBLEMS.index(record)
+    body = bodies[rng.choice([place] * 3 + [(place + 1) % 3] * 5 + [3] * 2)]
     name, rest = record["entry_point"], f"(x):\n    return {body}\n"
+    own = rest.replace("x", name[0])  # so that the model learns to tell the problems apart
     problem = Problem(record["task_id"], record["prompt"], name, tuple(record["examples"]))
-    program = f"def f(x):\n    return {rng.choice(list(BODIES.values()))}"
+    program = f"def f(x):\n    return {rng.choice(bodies)}"
     numbers = [str(rng.randrange(1, 10)) for _ in range(4)]
     pairs = tuple(zip(numbers[: rng.randint(1, 2)], numbers[2:], strict=False))
     argument, calls = f"```input {digit}```", f"({digit})\nf({digit + 1})\n```"
     proposal = Task(rng.choice(["propose_deduction", "propose_abduction"]), given=((program, "3"),) * rng.randint(1, 4))
     return rng.choice(
         [
-            *[(Task("solve", problem=problem), rest + "```", f"```python\ndef {name}{rest}```")] * 3,
+            *[(Task("solve", problem=problem), own + "```", f"```python\ndef {name}{own}```")] * 3,
             (Task("input", problem=problem, inputs=("3", *numbers[: rng.randrange(3)])), f"({digit})\n", argument),
             (Task("deduction", program, numbers[0]), f" {digit}\n", f"```output {digit}```"),
             (Task("abduction", program, output=numbers[0]), f"({digit})\n", argument),

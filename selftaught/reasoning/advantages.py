@@ -38,7 +38,7 @@ def task_relative(rollout: Sequence[Rewarded]) -> list[np.ndarray]:
     places = defaultdict(list)
     for place, group in enumerate(rollout):
         places[group.kind].append(place)
-    advantages = {}
+    advantages: dict[int, np.ndarray] = {}
     for same in places.values():
         advantages |= dict(zip(same, _whitened([rollout[n].per_token(rollout[n].rewards) for n in same]), strict=True))
     return [advantages[place] for place in range(len(rollout))]

@@ -41,7 +41,8 @@ def checked(source: str, entry_point: str) -> ast.Module:
 
 def _modules_used(tree: ast.Module) -> set[str]:
     """Dotted names, whether they are imported whole or reached through an imported module."""
-    bound, used = {}, set()
+    bound: dict[str, str] = {}
+    used: set[str] = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             used |= {alias.name for alias in node.names}
@@ -67,9 +68,9 @@ def as_task_program(source: str, entry_point: str) -> str:
     taken = {getattr(node, field, None) for node, field in names}
     spare = next(name for count in range(1, len(taken) + 2) if (name := "f" + "_" * count) not in taken)
     renamed = {"f": spare, entry_point: "f"}
-    for node, field in names:
-        if (name := getattr(node, field, None)) in renamed:
-            setattr(node, field, renamed[name])
+    for named, field in names:
+        if (old := getattr(named, field, "")) in renamed:
+            setattr(named, field, renamed[old])
     for node in nodes:
         if isinstance(node, ast.FunctionDef):
             node.name = "f"

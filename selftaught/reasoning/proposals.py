@@ -22,7 +22,7 @@ _FIRST = Triple("def f(x):\n    return x", "'Hello'", "'Hello'")
 def requests(bench: Workbench, count: int, triples: Sequence[Triple], buffer: Sequence[Task]) -> list[Task]:
     """`count` of each type. Each shows earlier tasks, as many of six as fit."""
     rng = bench.rng("proposals")
-    known = [*triples, *(each for each in buffer if each.kind != "induction")] or [_FIRST]
+    known: list[Triple | Task] = [*triples, *(each for each in buffer if each.kind != "induction")] or [_FIRST]
     earlier = list({each.program: (each.program, each.input) for each in known}.values())
     tasks = []
     for kind in REASONING:

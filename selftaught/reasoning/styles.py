@@ -130,8 +130,7 @@ class Brief(Style):
         if task.kind == "deduction":
             return _literal(reply)
         if task.kind in ("input", "abduction", "propose_induction"):
-            calls = (line.partition("(")[2] for line in reply.splitlines())
-            inputs = _inputs(*map(literals.up_to_closing_bracket, calls))
+            inputs = _inputs(*(literals.up_to_closing_bracket(line.partition("(")[2]) for line in reply.splitlines()))
             return Reading("", inputs) if inputs else None
         code = self._code_opening(task) + reply
         if task.kind not in _PROGRAM_PROPOSALS:

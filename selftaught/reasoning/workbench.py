@@ -15,7 +15,8 @@ from selftaught.reasoning.sandbox import Sandbox
 from selftaught.reasoning.styles import Reading, Style
 from selftaught.reasoning.tasks import Task
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 
 

@@ -24,7 +24,8 @@ from selftaught.errors import UserError, WorkerError, require_at_least
 from selftaught.hardware import cores
 from selftaught.reasoning.sandbox import frames, values, worker
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 TIMEOUT = "timeout"
 log = logging.getLogger(__name__)
 

@@ -48,12 +48,13 @@ def _tagged(value: Any, scalars: frozenset[type]) -> Any:
     if kind is list or kind is tuple:
         items = _each(value, scalars)
         return items if kind is list else {"t": items}
+    base: Any
     for base in (list, tuple):
         if issubclass(kind, base):
-            return _tagged(base(base.__iter__(value)), scalars)  # type: ignore[attr-defined]
+            return _tagged(base(base.__iter__(value)), scalars)
     for tag, base in (("s", set), ("f", frozenset)):
         if issubclass(kind, base):
-            return {tag: _each(list(base.__iter__(value)), scalars)}  # type: ignore[attr-defined]
+            return {tag: _each(list(base.__iter__(value)), scalars)}
     if issubclass(kind, dict):
         return {"d": [_each(list(dict.keys(value)), scalars), _each(list(dict.values(value)), scalars)]}
     if issubclass(kind, int):
