@@ -1,4 +1,4 @@
-"""What test-time RL gains on the first 20 MBPP+ problems, beside two other ways to spend the same number of answers.
+"""What test-time RL gains on the first 20 MBPP+ problems, beside a control and the original's task types.
 
     python benchmarks/rlvr_gain.py cruxeval.jsonl --work runs/gain
 
@@ -20,7 +20,8 @@ import numpy as np
 RECIPE = ["--config", "rlvr-mbpp", "--trainer.accelerator", "cpu", "--threads", "1"]
 ARMS = {
     "trained": [],
-    "three types": ["--data.tasks", "{solve: 0, induction: 16, deduction: 34, abduction: 34}"],
+    # These answers are shorter, so twice as many take about as long.
+    "three types": ["--data.tasks", "{solve: 0, induction: 16, deduction: 34, abduction: 34}", "--data.rounds", "2"],
     "format control": ["--data.reward", "format"],
     "untrained": None,
 }
@@ -48,10 +49,11 @@ def measure(arm: str, options: argparse.Namespace) -> dict:
     results = json.loads(kept.read_text()) if kept.exists() else {}
     weights = [*RECIPE, "--seed_everything", options.seed]
     if (flags := ARMS[arm]) is not None:
-        began = time.perf_counter()
-        selftaught("fit", *weights, *flags, "--run_dir", run_dir, log=log)
-        results.setdefault("minutes", (time.perf_counter() - began) / 60)
-        kept.write_text(json.dumps(results))
+        if "minutes" not in results:
+            began = time.perf_counter()
+            selftaught("fit", *weights, *flags, "--run_dir", run_dir, log=log)
+            results["minutes"] = (time.perf_counter() - began) / 60
+            kept.write_text(json.dumps(results))
         weights = ["--run_dir", run_dir]
     for view in (view for view in VIEWS if view not in results):
         samples, verdicts, passes = work / f"{arm} {view}.jsonl", work / f"{arm} verdicts.jsonl", defaultdict(list)

@@ -13,7 +13,7 @@ data:
   init_args:
     problems: mbpp
     count: 20
-    rounds: 2
+    rounds: 1
     programs: 2
     input_rounds: 1
     inputs_per_round: 6
