@@ -7,6 +7,7 @@ model:
     lora: {rank: 16, alpha: 32}
     estimator: grpo
     lr: 0.0005
+    # A run is only a few dozen steps, so momentum must not lag.
     betas: [0.5, 0.99]
 data:
   class_path: SelfPlay
@@ -23,11 +24,14 @@ data:
     max_prompt_tokens: 512
     max_new_tokens: 80
     samples: 12
+    # Sampling is faster in large batches, and learning in small steps.
     rollout_size: 21
     batch_size: 3
     timeout: 1.0
     keep_every_n_rounds: 1
 trainer:
+  # One task at a time through the model, to save memory.
+  accumulate_grad_batches: 3
   gradient_clip_val: 1.0
   log_every_n_steps: 1
 checkpoint:

@@ -34,7 +34,7 @@ TINY = {
         "timeout": 10.0,
     },
     "checkpoint": {"every_n_train_steps": 1},
-    "trainer": {"accelerator": "cpu"},
+    "trainer": {"accelerator": "cpu", "accumulate_grad_batches": 1},
 }
 SOLVE_ONLY = ["--data.tasks", "{solve: 1, induction: 0, deduction: 0, abduction: 0}", "--data.programs", 0]
 
