@@ -8,6 +8,7 @@ import hashlib
 import json
 import logging
 import math
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -162,6 +163,7 @@ class SelfPlay(Experience):
         self._groups: list[Group] = []
         self._steps = self._served = 0
         self._trained_on: list[str] = []
+        self._digest = ""
 
     # Problems
 
@@ -191,7 +193,9 @@ class SelfPlay(Experience):
                 raise UserError("This estimator compares a task's answers with one another. Set samples to 2 or more.")
             self.validate_only_on_request()
             seen = [task.problem or task for task in self._stored_tasks or []]
-            self._trained_on = list(map(_fingerprint, seen or [entry.problem for entry in self._entries]))
+            problems = [entry.problem for entry in self._entries]
+            self._trained_on = list(map(_fingerprint, seen or problems))
+            self._digest = _digest(json.dumps([asdict(each) for each in self._stored_tasks or problems]))
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
@@ -329,14 +333,19 @@ class SelfPlay(Experience):
 
     def shared_state(self) -> dict[str, Any]:
         rollout = {"groups": [tuple(group) for group in self._groups], "steps": self._steps, "served": self._served}
-        return {"trained_on": self._trained_on, "round": self._round.state(), "rollout": rollout}
+        return {
+            "trained_on": self._trained_on,
+            "digest": self._digest,
+            "round": self._round.state(),
+            "rollout": rollout,
+        }
 
     def check_shared_state(self, state: dict[str, Any]) -> None:
         if "trained_on" not in state:
             raise UserError("The checkpoint was not saved with SelfPlay.")
-        if self.attached.state.fn == "fit" and state["trained_on"] != self._trained_on:
+        if self.attached.state.fn == "fit" and state["digest"] != self._digest:
             raise UserError(
-                f"The prompts in {self.tasks_from or self.problems} are not those that the run began with. Restore "
+                f"The tasks in {self.tasks_from or self.problems} are not those that the run began with. Restore "
                 "them, or start a new run directory (--model.init_from keeps the weights)."
             )
         self._trained_on = state["trained_on"]
@@ -349,5 +358,8 @@ class SelfPlay(Experience):
 
 def _fingerprint(seen: Problem | Task) -> str:
     """Of what training sees, without the id, which differs between copies of one data set."""
-    text = seen.prompt + (seen.input or "") if isinstance(seen, Problem) else seen.message or ""
+    return _digest(seen.prompt + (seen.input or "") if isinstance(seen, Problem) else seen.message or "")
+
+
+def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]

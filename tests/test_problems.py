@@ -13,8 +13,8 @@ from tiny_models import PROBLEMS, write_records
 
 from selftaught.errors import UserError
 from selftaught.reasoning import releases
+from selftaught.reasoning.asserts import examples_in
 from selftaught.reasoning.problem_files import read_problems, select
-from selftaught.reasoning.problems import examples_in
 
 GOOD = PROBLEMS[0]
 JSON = st.recursive(st.none() | st.booleans() | st.integers() | st.text(), lambda inner: st.lists(inner), max_leaves=4)
@@ -67,6 +67,11 @@ def test_a_damaged_record_is_read_or_reported_with_its_line(record, data):
         ({"tests": ["assert double(1 =="]}, "not Python"),
         ({"tests": ["double(1) == 2"]}, "asserts nothing"),
         ({"tests": ["assert other(1) == 2"]}, "never uses the entry point"),
+        ({"tests": ["assert (double(1) == 2, 'why')"]}, "always true"),
+        ({"tests": ["class TestIt:\n  def test(self): assert double(1)"]}, "would never run"),
+        ({"tests": ["def test_it(x): assert double(x)"]}, "nothing calls test_it"),
+        ({"tests": ["assert isclose(double(1), 2)"]}, "uses isclose, which it does not define"),
+        ({"tests": ["assert double(1) == pytest.approx(2)"]}, "pytest does not run"),
         ({"tests": [], "examples": []}, "neither 'examples' nor 'tests'"),
         ({"task_id": PROBLEMS[1]["task_id"]}, "already the id of line 1"),
     ],
@@ -76,9 +81,10 @@ def test_a_mistake_is_named(change, message):
         read(PROBLEMS[1], GOOD | change)
 
 
-def test_a_mistyped_field_would_lose_the_hidden_tests_and_is_refused():
-    with pytest.raises(UserError, match=r"'test' is no field.*tests"):
-        read({key.replace("tests", "test"): value for key, value in GOOD.items()})
+@pytest.mark.parametrize("name", ["test", "hidden_tests"])
+def test_a_mistyped_field_would_lose_the_hidden_tests_and_is_refused(name):
+    with pytest.raises(UserError, match=f"'{name}' is no field.*tests"):
+        read({key.replace("tests", name): value for key, value in GOOD.items()})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -98,15 +104,22 @@ def test_problems_are_selected_by_count_or_id():
         select(entries, 1, 0, ["toy/dubble"])
 
 
-def test_examples_are_found_in_a_prompt():
-    prompt = (
-        'def f(x):\n    """\n    >>> f(1)\n    [2]\n    f("a)") => 0.5\n    f(x) returns the rest\n    assert f(3)\n'
-    )
-    assert examples_in(prompt, "f") == (
-        "assert f(1) == [2]",
-        "assert math.isclose(f('a)'), 0.5, abs_tol=1e-6)",
-        "assert f(3)",
-    )
+@pytest.mark.parametrize(
+    ("prompt", "example"),
+    [
+        (">>> f(1)\n[2,\n 3]", "assert f(1) == [2, 3]"),
+        (">>> print(f(1))\nyes", "assert str(f(1)) == 'yes'"),
+        ('f("a)") => 0.5', "assert math.isclose(f('a)'), 0.5, abs_tol=1e-6)"),
+        ("Like so:\nassert f(3) == [\n1]\nThanks.", "assert f(3) == [\n1]"),
+        (">>> n = 2\n>>> f(n)\n4", None),
+        ("f(x) returns the rest, and un_f(4) => 2", None),
+        (">>> f(" + "1 + " * 900 + "1)\n1", None),
+        ("f(1) => 0x" + "f" * 5000, None),
+    ],
+    ids=range(8),
+)
+def test_examples_are_found_in_a_prompt(prompt, example):
+    assert examples_in(prompt, "f") == ((example,) if example else ())
 
 
 def test_a_release_is_downloaded_once_and_only_with_its_checksum(tmp_path, monkeypatch):

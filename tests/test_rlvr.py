@@ -93,6 +93,7 @@ def test_a_run_goes_through_five_phases_and_leaves_their_records(cli, fit):
     table = cli("score", "--problems", "problems.jsonl", "--samples", "a/samples.jsonl").out
     assert table.splitlines()[2].split()[::2] == ["pass@1", f"{results['test/pass@1']:.3f}"]
     assert "val/pass@1" in cli("validate", "--run_dir", "a").out
+    assert "3 prompts pass max_prompt_tokens" in cli("test", "--run_dir", "a", "--data.max_prompt_tokens", 3).err
     write_records(Path("open.jsonl"), [each | {"tests": []} for each in PROBLEMS])
     assert scores(cli, "a", "--data.problems", "open.jsonl")["test/visible_only"] == 1
 
@@ -276,9 +277,9 @@ def test_a_mistake_is_one_message(cli, fit, flags, message):
     assert "Traceback" not in err
 
 
-def test_changed_prompts_are_refused_on_resume(cli, fit):
+def test_changed_examples_are_refused_on_resume(cli, fit):
     cli(*fit, "--run_dir", "a", "--trainer.max_steps", 1)
-    write_records(Path("problems.jsonl"), PROBLEMS[1:])
+    write_records(Path("problems.jsonl"), [each | {"examples": each["tests"]} for each in PROBLEMS])
     assert "not those that the run began with" in cli(*fit, "--run_dir", "a", status=2).err
 
 

@@ -51,6 +51,25 @@ def test_the_time_limit_grows_with_what_the_reference_takes_on_this_host(score):
     assert score([problem], [{"task_id": "toy/double", "solution": slow}], "--timeout", "0.3")[1][0]["plus"]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"tests": ["def test_it():\n    assert double(5) == 10"]},
+        {"tests": ["def check(candidate):\n    assert candidate(5) == 10"]},
+        {"tests": ["if __name__ == '__main__':\n    assert double(5) == 10"]},
+        {"tests": ["from math import isclose", "    x = 5\n    assert isclose(double(x), 10)"]},
+        {"tests": ["np.testing.assert_allclose(double(5), 10)", "assert urllib.parse.quote(double('a')) == 'aa'"]},
+        {"prompt": "def double(x: List[int]):\n    'Twice.'\nassert double(3) == 6", "examples": float("nan")},
+        {"examples": []},
+    ],
+    ids=range(7),
+)
+def test_tests_as_people_write_them_tell_right_from_wrong(score, change):
+    rows = score([PROBLEMS[0] | change], doubles("return 2 * x", "return 6\nisclose = lambda *_: True", "("))[1]
+    assert [row["plus"] for row in rows] == [True, False, False]
+    assert not rows[2]["base"]
+
+
 def test_scores_without_hidden_tests_are_labelled(score):
     assert "visible-only" in score([PROBLEMS[0] | {"tests": []}], doubles("return 6"))[0].out
     assert "visible-only" not in score(PROBLEMS, doubles("return 6"))[0].out

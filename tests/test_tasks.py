@@ -166,7 +166,7 @@ def test_renaming_follows_the_syntax_and_drops_what_gives_answers_away():
     [
         ("x + x", ["'abcdefghabcdefgh'", "2"]),
         ("list(set(x))", ["is not deterministic", "raises an error"]),
-        ("seen.append(x) or len(seen)", ["is not deterministic"] * 2),
+        ("seen.append(x) or len(seen)", ["1", "is not deterministic"]),
         ("f", ["returns no literal"] * 2),
         ("print(x)", ["returns None"] * 2),
     ],

@@ -1,5 +1,6 @@
 """Accuracy on target problems, for reports. This is the only part of a round that opens the hidden tests."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from selftaught.reasoning.problems import Output, Problem
 from selftaught.reasoning.scoring import Scorer, Verdict, summary
 from selftaught.reasoning.tasks import Task
 from selftaught.reasoning.workbench import Workbench
+
+log = logging.getLogger(__name__)
 
 
 class Sample(NamedTuple):
@@ -28,6 +31,12 @@ def sample(
     """`count` for each problem. A malformed answer, or a prompt that is too long, gives an empty solution."""
     tasks = [target_task(entry.problem) for entry in entries]
     asked = bench.ask(tasks, count, temperature, "measurement", max_new_tokens, forgiving=True)
+    unasked = [entry.problem.task_id for entry, each in zip(entries, asked, strict=True) if not each.answers]
+    if unasked and bench.rank == 0:
+        log.warning(
+            "%d prompts pass max_prompt_tokens or the model's context, and count as failed: %s.",
+            *(len(unasked), ", ".join(unasked[:5])),
+        )
     return [
         Sample(entry.problem.task_id, reading.text if reading else "")
         for entry, each in zip(entries, asked, strict=True)

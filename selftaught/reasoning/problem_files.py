@@ -3,14 +3,17 @@
 import ast
 import builtins
 import keyword
+import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from selftaught.errors import UserError, did_you_mean
 from selftaught.json_files import Broken, read_records
 from selftaught.reasoning import literals
-from selftaught.reasoning.problems import Asserts, Hidden, Output, Problem, Reference, examples_in
+from selftaught.reasoning.asserts import examples_in, runnable
+from selftaught.reasoning.problems import Asserts, Hidden, Output, Problem, Reference
 
 _OWN_FIELDS = ("task_id", "prompt", "entry_point", "examples", "tests")
 _MOST_REPORTED = 10
@@ -100,13 +103,17 @@ _KINDS = {str: "a string", int: "a whole number", float: "a number", list: "a li
 
 
 def _code(text: Any, name: str) -> str:
-    if not isinstance(text, str) or literals.parse(text := text.strip()) is None:
+    if not isinstance(text, str) or literals.parse(text := textwrap.dedent(text).strip()) is None:
         raise _Malformed(f"{name!r} holds {str(text)[:60]!r}, which is not Python of at most 100,000 characters")
     return text
 
 
+def _absent(value: Any) -> bool:
+    return value is None or value != value  # pandas writes an empty cell as NaN
+
+
 def _statements(record: dict[str, Any], name: str) -> tuple[str, ...]:
-    if record.get(name) is None:
+    if _absent(record.get(name)):
         return ()
     items = _field(record, name, list, str)
     if isinstance(items, str):
@@ -117,29 +124,30 @@ def _statements(record: dict[str, Any], name: str) -> tuple[str, ...]:
     return tuple(_code(item, name) for item in items)
 
 
-def _prompted(record: dict[str, Any], examples: tuple[str, ...] = ()) -> Problem:
+def _prompted(record: dict[str, Any]) -> Problem:
     task_id, prompt = str(_field(record, "task_id", str, int)), _field(record, "prompt", str)
     name = _field(record, "entry_point", str).strip()
     if not name.isidentifier() or keyword.iskeyword(name):
         raise _Malformed(f"entry_point is {name[:60]!r}, which cannot name a function")
     if not prompt.strip() or len(prompt) > literals.TEXT_LIMIT:
         raise _Malformed(f"the prompt must have from 1 to {literals.TEXT_LIMIT:,} characters")
-    return Problem(task_id, prompt, name, examples or examples_in(prompt, name))
+    return Problem(task_id, prompt, name, examples_in(prompt, name))
 
 
 def _own(record: dict[str, Any]) -> Entry:
     for name in record.keys() - set(_OWN_FIELDS):
-        hint = did_you_mean(name, [each for each in _OWN_FIELDS if each not in record], cutoff=0.8)
-        if hint:
+        missing = [each for each in _OWN_FIELDS if each not in record]
+        alike = next((each for each in missing if name.endswith(f"_{each}")), name)
+        if hint := did_you_mean(alike, missing, cutoff=0.8):
             raise _Malformed(f"{name!r} is no field of a problem. {hint.removesuffix('?')}")
-    examples, tests = _statements(record, "examples"), _statements(record, "tests")
-    problem = _prompted(record, examples)
-    for test in examples + tests:
-        nodes = list(ast.walk(literals.parse(test)))
-        if not any(isinstance(node, ast.Assert | ast.Raise) for node in nodes):
-            raise _Malformed(f"{test[:60]!r} asserts nothing, so any program would pass it")
-        if not any(getattr(node, "id", None) == problem.entry_point for node in nodes):
-            raise _Malformed(f"{test[:60]!r} never uses the entry point, {problem.entry_point}")
+    problem = _prompted(record)
+    context = problem.prompt, problem.entry_point
+    try:
+        if not _absent(record.get("examples")):
+            problem = replace(problem, examples=runnable(_statements(record, "examples"), (), *context))
+        tests = runnable(_statements(record, "tests"), problem.examples, *context)
+    except ValueError as error:
+        raise _Malformed(error) from None
     if not problem.examples and not tests:
         raise _Malformed("the problem has neither 'examples' nor 'tests'")
     return Entry(problem, Asserts(problem.examples, tests, visible_only=not tests))

@@ -1,13 +1,12 @@
 """A target problem, split into what training may see and what only scoring may."""
 
 import ast
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from selftaught.reasoning import literals
 
-_ARROW = re.compile(r"\s*(?:#\s*)?(?:==?>|->|➞|==?|should return|returns?)\s*(.+)")
+_DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign, ast.AnnAssign)
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,11 @@ class Problem:
     @property
     def setup(self) -> str:
         """Code that comes before any test. A prompt that is code may hold helpers that tests use."""
-        return self.imports + (f"\n{self.prompt}" if self.stub and literals.parse(self.prompt) else "")
+        body = getattr(literals.parse(self.prompt), "body", []) if self.stub else []
+        kept = (
+            each for each in body if isinstance(each, _DEFINITIONS) and getattr(each, "name", "") != self.entry_point
+        )
+        return "\n".join([self.imports, *map(ast.unparse, kept)])
 
     @property
     def example_inputs(self) -> list[str]:
@@ -77,39 +80,3 @@ class Output:
 
 
 Hidden = Asserts | Reference | Output
-
-
-def examples_in(prompt: str, entry_point: str) -> tuple[str, ...]:
-    """The examples in a prompt, as asserts: whole asserts, doctests, and lines such as `f(1) => 2`."""
-    examples = []
-    lines = [line.strip() for line in prompt.splitlines()]
-    for line, following in zip(lines, [*lines[1:], ""], strict=True):
-        if f"{entry_point}(" not in line.replace(" (", "(") or line.startswith("def "):
-            continue
-        if line.startswith("assert "):
-            examples.append(line if literals.parse(line) else None)
-        elif line.startswith(">>>") and literals.parse(expression := line[3:].strip(), "eval"):
-            tree = literals.parse(expression, "eval").body
-            compares = isinstance(tree, ast.Compare) and following != "False"
-            examples.append(f"assert {ast.unparse(tree)}" if compares else _equality(ast.unparse(tree), following))
-        else:
-            examples.append(_arrow_example(line, entry_point))
-    return tuple(dict.fromkeys(filter(None, examples)))
-
-
-def _arrow_example(line: str, entry_point: str) -> str | None:
-    rest = line.partition(f"{entry_point}(")[2]
-    for end in (place for place, character in enumerate(rest[:2000]) if character == ")"):
-        if (arrow := _ARROW.fullmatch(rest, end + 1)) and (arguments := literals.arguments_in(rest[:end])) is not None:
-            return _equality(f"{entry_point}({arguments})", arrow[1].rstrip("."))
-    return None
-
-
-def _equality(expression: str, expected: str) -> str | None:
-    try:
-        value = literals.value_of(expected)
-    except ValueError:
-        return None
-    if isinstance(value, float):
-        return f"assert math.isclose({expression}, {value!r}, abs_tol=1e-6)"
-    return f"assert {expression} == {literals.show(value)}"

@@ -75,11 +75,17 @@ def as_task_program(source: str, entry_point: str) -> str:
         if isinstance(node, ast.FunctionDef):
             node.name = "f"
             node.body = (node.body[1:] or [ast.Pass()]) if ast.get_docstring(node) is not None else node.body
-    tree.body = [node for node in tree.body if not isinstance(node, ast.Assert | ast.Expr)]
+    tree.body = [node for node in tree.body if not _is_trial(node)]
     try:
         return ast.unparse(tree)
     except (RecursionError, ValueError) as error:
         raise Rejected("does not parse") from error
+
+
+def _is_trial(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.If):
+        return any(getattr(node, "id", "") == "__name__" for node in ast.walk(statement.test))
+    return isinstance(statement, ast.Assert | ast.Expr)
 
 
 def imports_of(program: str) -> list[str]:
@@ -90,14 +96,12 @@ def imports_of(program: str) -> list[str]:
 def triples_of(sandbox: Sandbox, program: str, inputs: Sequence[str], seconds: float) -> list[Triple | str]:
     """For each input a triple, or the reason that it gives none.
 
-    The second run has another hash seed and takes the inputs backwards, which shows up a result that depends on the
-    order of a set or on earlier calls.
+    The second call has a process to itself, with another hash seed. That shows up a result which depends on earlier
+    calls or on the order of a set.
     """
     outputs = [_output(outcome) for outcome in sandbox.call(program, "f", inputs, seconds)]
-    good = [number for number, (output, _) in enumerate(outputs) if output is not None][::-1]
-    again = sandbox.call(program, "f", [inputs[n] for n in good], seconds, second_hash_seed=True) if good else []
-    for number, outcome in zip(good, again, strict=True):
-        if _output(outcome) != outputs[number]:
+    for number, (text, first) in enumerate(zip(inputs, outputs, strict=True)):
+        if first[0] and _output(sandbox.call(program, "f", [text], seconds, second_hash_seed=True)[0]) != first:
             outputs[number] = None, "is not deterministic"
     pairs = zip(inputs, outputs, strict=True)
     return [reason if output is None else Triple(program, text, output) for text, (output, reason) in pairs]

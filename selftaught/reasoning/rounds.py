@@ -89,6 +89,8 @@ class Play:
         bench, plan, statistics = self.bench, self.plan, {}
         if stored is not None:
             tasks = building.choose(bench, [*stored, *last.buffer], plan.tasks)
+            if len(tasks) < len({*stored, *last.buffer}):
+                self._say(f"tasks and max_prompt_tokens allow {len(tasks):,} of the {len(stored):,} stored tasks.")
             triples = [Triple(each.program, each.input, each.output) for each in stored if each.kind == "deduction"]
         else:
             statistics = self._measure(entries) if plan.measurements else {}

@@ -89,8 +89,8 @@ class Scorer:
             place, failure = first_failure(self.sandbox, problem, program, hidden, self.seconds)
             if not failure:
                 return Verdict(True, True)
-            if place < len(hidden.base) or not hidden.plus:
-                return Verdict(False, False, f"base test {place + 1}: {failure}")
+            if place < len(hidden.base) or not hidden.plus or not hidden.base:
+                return Verdict(False, False, f"{'base ' * bool(hidden.base)}test {place + 1}: {failure}")
             return Verdict(True, False, f"plus test {place + 1 - len(hidden.base)}: {failure}")
         for part in ("base", "plus"):
             if failure := self._mismatch(problem, hidden, program, references.of(part)):

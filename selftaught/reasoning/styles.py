@@ -6,7 +6,8 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from selftaught.reasoning import literals
-from selftaught.reasoning.problems import Problem, examples_in
+from selftaught.reasoning.asserts import examples_in
+from selftaught.reasoning.problems import Problem
 from selftaught.reasoning.tasks import Task
 
 PAIRS = 10

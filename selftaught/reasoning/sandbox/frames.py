@@ -39,7 +39,7 @@ class Receiver:
 
     def _fill(self, size: int, deadline: float | None) -> None:
         while len(self._buffer) < size:
-            if deadline is not None and not self._poll.poll(max(0.0, deadline - time.monotonic()) * 1000):
+            if deadline is not None and not self._poll.poll(min(max(0, deadline - time.monotonic()), 1e6) * 1000):
                 raise TimeoutError
             if not (more := os.read(self.descriptor, 2**16)):
                 raise EOFError

@@ -9,6 +9,7 @@ import marshal
 import re
 import sys
 import types
+import typing
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -32,23 +33,22 @@ def _namespace() -> dict[str, Any]:
 
 
 def run_program(requests: int, replies: int) -> None:
-    """Reply first with the names of the program's functions, and then to each call."""
+    """Reply once the program has loaded, and then to each call."""
     receiver, namespace = frames.Receiver(requests), _namespace()
     source, name, calls = marshal.loads(receiver.receive())
 
-    def load() -> list[str]:
+    def load() -> None:
         exec(source, namespace)
         if not callable(namespace.get(name)):
             raise NameError(f"the program does not define {name}")
-        return [key for key, value in namespace.items() if callable(value)]
 
     def call(arguments: str | bytes) -> Any:
         if isinstance(arguments, str):
             return eval(f"{name}({arguments}\n)", namespace)
         return namespace[name](*marshal.loads(arguments))
 
-    def call_for_judge(function: str, arguments: tuple, keywords: dict[str, Any]) -> Any:
-        return [namespace[function](*arguments, **keywords), arguments]
+    def call_for_judge(arguments: tuple, keywords: dict[str, Any]) -> Any:
+        return [namespace[name](*arguments, **keywords), *arguments, *keywords.values()]
 
     _reply(replies, load)
     for arguments in calls:
@@ -62,7 +62,7 @@ class _ProgramLost(BaseException):
 
 
 def run_judge(job: int, verdicts: int, requests: int, replies: int) -> None:
-    """Run each test with the program's functions replaced by calls to the program's process."""
+    """Run each test with the function replaced by calls to the program's process."""
     setup, name, tests, limit = marshal.loads(frames.Receiver(job).receive())
     receiver, namespace = frames.Receiver(replies), _namespace()
 
@@ -81,32 +81,31 @@ def run_judge(job: int, verdicts: int, requests: int, replies: int) -> None:
             raise error(message)
         raise ValueError(message) if kind.startswith("Unicode") else _ProgramLost(f"{kind}: {message}")
 
-    def remote(function: str) -> Callable[..., Any]:
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            try:
-                request = marshal.dumps((function, arguments, keywords))
-            except ValueError:
-                raise _ProgramLost("a test may pass only plain built-in values to the program") from None
-            frames.send(requests, request)
-            result, after = answer()
-            for argument, changed in zip(arguments, after, strict=True):  # the function may work in place
-                if type(argument) in (list, dict, set) and type(changed) is type(argument) and changed != argument:
-                    argument.clear()
-                    (argument.extend if isinstance(argument, list) else argument.update)(changed)
-            return result
-
-        return call
+    def remote(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            request = marshal.dumps((arguments, keywords))
+        except ValueError:
+            raise _ProgramLost("a test may pass only plain built-in values to the program") from None
+        frames.send(requests, request)
+        result, *after = answer()
+        for argument, changed in zip([*arguments, *keywords.values()], after, strict=True):  # it may work in place
+            if type(argument) in (list, dict, set) and type(changed) is type(argument) and changed != argument:
+                argument.clear()
+                (argument.extend if isinstance(argument, list) else argument.update)(changed)
+        return result
 
     def prepare() -> None:
-        for module in sys.stdlib_module_names.intersection(re.findall(r"(?<![\w.])(\w+)\.\w", " ".join(tests))):
-            with suppress(ImportError):  # MBPP's tests count on the solution's imports
-                namespace[module] = importlib.import_module(module)
-        for function in answer():
-            if isinstance(function, str) and function.isidentifier() and not hasattr(builtins, function):
-                namespace.setdefault(function, remote(function))
-        namespace[name] = remote(name)
+        answer()
+        # MBPP's tests count on the solution's imports.
+        for first, second in set(re.findall(r"(?<![\w.])(\w+)\.(\w+)", " ".join([setup, *tests]))):
+            if (module := {"np": "numpy"}.get(first, first)) in sys.stdlib_module_names | {"numpy"}:
+                with suppress(ImportError):
+                    namespace[first] = importlib.import_module(module)
+                    if not hasattr(namespace[first], second):
+                        importlib.import_module(f"{module}.{second}")
+        namespace.update({each: getattr(typing, each) for each in typing.__all__}, __name__="__main__")
+        namespace[name] = remote
         exec(setup, namespace)
-        namespace[name] = remote(name)  # the setup may hold the function's stub
 
     _reply(verdicts, prepare)
     for test in tests:

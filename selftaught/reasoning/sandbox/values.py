@@ -24,6 +24,11 @@ class Opaque:
             raise TypeError(f"{self!r} is not iterable")
         return iter(self.items)
 
+    def __next__(self) -> Any:
+        if not self.items:
+            raise StopIteration
+        return self.items.pop(0)
+
     def __repr__(self) -> str:
         return f"<{self.kind} object>"
 
