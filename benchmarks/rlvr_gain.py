@@ -2,8 +2,8 @@
 
     python benchmarks/rlvr_gain.py cruxeval.jsonl --work runs/gain
 
-Each run has one thread, and two go at once. Started again, it resumes. Intervals are 95% bootstrap intervals of the
-paired difference, over problems and over each problem's samples.
+The recipe trains first, alone; all else goes two at a time, on one thread each. Started again, it resumes. Intervals
+are 95% bootstrap intervals of the paired difference, over problems and over each problem's samples.
 """
 
 import argparse
@@ -12,17 +12,18 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-RECIPE = ["--config", "rlvr-mbpp", "--trainer.accelerator", "cpu", "--threads", "1"]
+RECIPE = ["--config", "rlvr-mbpp", "--trainer.accelerator", "cpu"]
+ONE_THREAD = ["--threads", "1"]
 ARMS = {
     "trained": [],
-    # These answers are shorter, so twice as many take about as long.
-    "three types": ["--data.tasks", "{solve: 0, induction: 16, deduction: 34, abduction: 34}", "--data.rounds", "2"],
-    "format control": ["--data.reward", "format"],
+    "three types": ["--data.tasks", "{solve: 0, induction: 16, deduction: 34, abduction: 34}", *ONE_THREAD],
+    "format control": ["--data.reward", "format", *ONE_THREAD],
     "untrained": None,
 }
 GREEDY = ["--data.eval_temperature", "0", "--data.eval_samples", "1"]
@@ -41,7 +42,7 @@ def selftaught(*arguments: object, log: Path) -> str:
         return subprocess.run(command, stdout=subprocess.PIPE, stderr=errors, text=True, check=True).stdout
 
 
-def measure(arm: str, options: argparse.Namespace) -> dict:
+def measure(arm: str, options: argparse.Namespace, views: Iterable[str] = VIEWS) -> dict:
     """The run's minutes, each view's passes by problem, and CRUXEval's accuracies."""
     work = options.work / f"seed-{options.seed}"
     work.mkdir(parents=True, exist_ok=True)
@@ -55,9 +56,9 @@ def measure(arm: str, options: argparse.Namespace) -> dict:
             results["minutes"] = (time.perf_counter() - began) / 60
             kept.write_text(json.dumps(results))
         weights = ["--run_dir", run_dir]
-    for view in (view for view in VIEWS if view not in results):
+    for view in (view for view in views if view not in results):
         samples, verdicts, passes = work / f"{arm} {view}.jsonl", work / f"{arm} verdicts.jsonl", defaultdict(list)
-        selftaught("predict", *weights, *VIEWS[view], "--data.samples_to", samples, log=log)
+        selftaught("predict", *weights, *ONE_THREAD, *VIEWS[view], "--data.samples_to", samples, log=log)
         selftaught("score", "--problems", "mbpp", "--samples", samples, "--out", verdicts, "--workers", 1, log=log)
         for row in map(json.loads, verdicts.read_text().splitlines()):
             passes[row["task_id"]].append(row["plus"])
@@ -65,7 +66,7 @@ def measure(arm: str, options: argparse.Namespace) -> dict:
         kept.write_text(json.dumps(results))
     if arm in ("untrained", "three types") and "CRUXEval" not in results:
         crux = ["--data.problems", options.cruxeval, "--data.count", 200, *GREEDY]
-        table = dict(line.split() for line in selftaught("test", *weights, *crux, log=log).splitlines())
+        table = dict(line.split() for line in selftaught("test", *weights, *ONE_THREAD, *crux, log=log).splitlines())
         results["CRUXEval"] = [float(table[f"test/{name}"]) for name in ("pass@1", "abduction_accuracy")]
         kept.write_text(json.dumps(results))
     return results
@@ -85,6 +86,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    measure("trained", options, views=())
     with ThreadPoolExecutor(2) as pool:
         results = dict(zip(ARMS, pool.map(lambda arm: measure(arm, options), ARMS), strict=True))
     print("| Model | Minutes | " + " | ".join(VIEWS) + " |\n|---|---|" + "---|" * len(VIEWS))

@@ -1,4 +1,4 @@
-# The default recipe at length, on the first 20 MBPP+ problems; about half an hour on a CPU.
+# The default recipe at length, on the first 20 MBPP+ problems; half an hour on 2 cores, and 11 GB of memory.
 seed_everything: 0
 model:
   class_path: RLVR
@@ -13,7 +13,7 @@ data:
   init_args:
     problems: mbpp
     count: 20
-    rounds: 1
+    rounds: 2
     programs: 2
     input_rounds: 1
     inputs_per_round: 6
