@@ -55,7 +55,8 @@ def ours(tasks: list[Task], lora: bool, folder: str) -> tuple[np.ndarray, list[s
     data = {"tasks_from": folder, "rounds": 1, "tasks.deduction": len(tasks), "samples": SAMPLES, "temperature": 1}
     data |= {"max_new_tokens": TOKENS, "batch_size": PROMPTS, "rollout_size": PROMPTS}
     flags = [f"--data.{name}={value}" for name, value in data.items()] + ([] if lora else ["--model.lora=null"])
-    run = recipe("rlvr", f"{folder}/run", *flags, "--model.lr=1e-6", "--checkpoint.every_n_train_steps=1000")
+    flags += [f"--model.name={MODEL}", "--model.lr=1e-6", "--trainer.accumulate_grad_batches=1"]
+    run = recipe("rlvr", f"{folder}/run", *flags, "--checkpoint.every_n_train_steps=1000")
     run.datamodule.style = Unstopped()
     run.model.configure_model()
     policy, estimate, prompts, ends = run.model.policy, run.model.estimate, [], []

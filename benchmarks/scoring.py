@@ -46,7 +46,7 @@ def mutant(source: str, rng: random.Random) -> str | None:
 
 
 def seconds(folder: Path, *arguments: str) -> float:
-    environment = os.environ | {"XDG_CACHE_HOME": str(folder), "SELFTAUGHT_CACHE": str(folder / "selftaught")}
+    environment = os.environ | {"XDG_CACHE_HOME": str(folder), "SELFTAUGHT_CACHE": str(folder / "ours")}
     environment |= {release.override: str(releases.locate(name)) for name, release in releases.RELEASES.items()}
     began = time.perf_counter()
     subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, check=True, capture_output=True)
