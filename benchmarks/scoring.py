@@ -1,10 +1,11 @@
 """`selftaught score` beside EvalPlus: the time, and whether the verdicts agree.
 
     python benchmarks/scoring.py
+    python benchmarks/scoring.py --problems mbpp --samples samples.jsonl
 
-The samples are each problem's reference solution, and a copy with one operator or number changed. Both sides are whole
-commands, with as many workers as cores, at least one second for a test, and a stop at a sample's first failure. Both
-cache the references' outputs; the first time includes filling that cache.
+Without a file, the samples are each problem's reference solution, and a copy with one operator or number changed.
+Both sides are whole commands, with as many workers as cores, at least one second for a test, and a stop at a sample's
+first failure. Both cache the references' outputs; the first time includes filling that cache.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import time
 from pathlib import Path
 
 from selftaught.hardware import cores
+from selftaught.json_files import read_records
 from selftaught.reasoning import releases
 from selftaught.reasoning.problem_files import read_problems
 
@@ -47,18 +49,25 @@ def mutant(source: str, rng: random.Random) -> str | None:
 
 def seconds(folder: Path, *arguments: str) -> float:
     environment = os.environ | {"XDG_CACHE_HOME": str(folder), "SELFTAUGHT_CACHE": str(folder / "ours")}
-    environment |= {release.override: str(releases.locate(name)) for name, release in releases.RELEASES.items()}
+    environment |= {release.override: str(folder / "problems.jsonl") for release in releases.RELEASES.values()}
     began = time.perf_counter()
     subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, check=True, capture_output=True)
     return time.perf_counter() - began
 
 
-def compare(name: str, folder: Path) -> None:
+def made_samples(name: str) -> list[dict]:
     rng, samples = random.Random(0), []
     for problem, hidden in read_problems(releases.locate(name)):
         for kind, solution in (("reference", hidden.solution), ("mutant", mutant(hidden.solution, rng))):
             samples += [{"task_id": problem.task_id, "solution": solution, "kind": kind}] * (solution is not None)
-    (folder / "samples.jsonl").write_text("".join(json.dumps(each) + "\n" for each in samples))
+    return samples
+
+
+def compare(name: str, samples: list[dict], folder: Path) -> None:
+    sampled = {each["task_id"] for each in samples}
+    problems = [each.value for each in read_records(releases.locate(name)) if each.value["task_id"] in sampled]
+    for file, records in (("samples.jsonl", samples), ("problems.jsonl", problems)):
+        (folder / file).write_text("".join(json.dumps(each) + "\n" for each in records))
 
     score = f"-m selftaught score --problems {name} --samples samples.jsonl --out out.jsonl --timeout 1".split()
     first, again = seconds(folder, *score), seconds(folder, *score)
@@ -70,7 +79,7 @@ def compare(name: str, folder: Path) -> None:
 
     by_problem = json.loads((folder / "samples_eval_results.json").read_text())["eval"]
     verdicts = [json.loads(line) for line in (folder / "out.jsonl").read_text().splitlines()]
-    for kind in ("reference", "mutant"):
+    for kind in dict.fromkeys(each["kind"] for each in samples):
         own = [(sample, ours) for sample, ours in zip(samples, verdicts, strict=True) if sample["kind"] == kind]
         print(
             f"{kind}s: {len(own)}; pass base: {sum(v['base'] for _, v in own)}; plus: {sum(v['plus'] for _, v in own)}"
@@ -87,10 +96,13 @@ def compare(name: str, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--problems", nargs="+", choices=GROUND_TRUTH, default=list(GROUND_TRUTH))
+    parser.add_argument("--samples", type=Path)
+    options = parser.parse_args()
+    given = options.samples and [each.value | {"kind": "sample"} for each in read_records(options.samples)]
     print("| Samples | `score` | EvalPlus | Ratio |\n|---|---|---|---|")
-    for name in parser.parse_args().problems:
+    for name in options.problems:
         with tempfile.TemporaryDirectory() as folder:
-            compare(name, Path(folder))
+            compare(name, given or made_samples(name), Path(folder))
 
 
 if __name__ == "__main__":

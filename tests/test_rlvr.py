@@ -102,7 +102,7 @@ def test_a_run_goes_through_five_phases_and_leaves_their_records(cli, fit):
     "flags",
     [
         ["--model.estimator", "grpo"],
-        ["--model.estimator", "rloo", "--model.lora.rank", 8, "--model.lr", 5e-3, "--model.kl_coefficient", 0.01],
+        ["--model.estimator", "rloo", "--model.lora.rank", 16, "--model.lr", 1e-3, "--model.kl_coefficient", 0.01],
         ["--model.estimator", "reinforce++", "--model.entropy_coefficient", 0.001, "--model.kl_coefficient", 0.01],
         ["--model.estimator", "ppo", "--model.gradient_checkpointing", True, "--data.epochs", 2],
     ],
@@ -112,7 +112,7 @@ def test_a_tiny_model_learns_to_pass_hidden_tests(cli, fit, flags):
     sampling = ["--data.eval_samples", 40, "--data.samples", 16, "--data.batch_size", 3, "--data.rollout_size", 3]
     before = cli("test", *fit[1:], *sampling).out
     assert float(dict(line.split() for line in before.splitlines())["test/pass@1"]) < 0.45
-    length = ["--data.rounds", 1, "--data.tasks.solve", 30, "--checkpoint.every_n_train_steps", 100]
+    length = ["--data.rounds", 1, "--data.tasks.solve", 50, "--checkpoint.every_n_train_steps", 100]
     cli(*fit, *SOLVE_ONLY, *sampling, *flags, *length, "--run_dir", "a")
     assert scores(cli, "a")["test/pass@1"] > 0.8
     if "--model.kl_coefficient" in flags:

@@ -70,6 +70,13 @@ def test_tests_as_people_write_them_tell_right_from_wrong(score, change):
     assert not rows[2]["base"]
 
 
+def test_large_outputs_are_compared_by_value(score):
+    reference = "\ndef double(x):\n    return [2] * x"
+    problem = PROBLEMS[0] | {"prompt": "''", "canonical_solution": reference, "base_input": [[9000]], "plus_input": []}
+    rows = score([problem], doubles("return [2] * x", "return [2.0] * x", "return [2] * (x - 1) + [3]", "return []"))[1]
+    assert [row["plus"] for row in rows] == [True, True, False, False]
+
+
 def test_scores_without_hidden_tests_are_labelled(score):
     assert "visible-only" in score([PROBLEMS[0] | {"tests": []}], doubles("return 6"))[0].out
     assert "visible-only" not in score(PROBLEMS, doubles("return 6"))[0].out

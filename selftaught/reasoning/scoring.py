@@ -18,14 +18,14 @@ from selftaught.errors import UserError
 from selftaught.reasoning import literals, oracles
 from selftaught.reasoning.problem_files import Entry
 from selftaught.reasoning.problems import Asserts, Output, Problem, Reference
-from selftaught.reasoning.sandbox import Outcome, Sandbox
+from selftaught.reasoning.sandbox import Outcome, Sandbox, values
 from selftaught.reasoning.sandbox.pool import TIMEOUT
 from selftaught.storage import cache_root, replacing
 
 SET_SECONDS = 60.0
 """For all of a problem's base inputs, and again for its plus inputs."""
 _SLOWER_THAN_REFERENCE = 4
-_LARGEST_REFERENCE = 2**30
+_LARGEST_RESULT = 2**30
 
 
 class Verdict(NamedTuple):
@@ -109,6 +109,7 @@ class Scorer:
             expected.calls,
             (min(limit, deadline - time.monotonic()) for limit in limits),
             output_limit=2 * max(len(each.encoded) for each in expected.outcomes),
+            abridged=True,
         )
         noted = 0
         with closing(outcomes):
@@ -121,9 +122,20 @@ class Scorer:
                 for earlier in expected.outcomes[noted:number] if not oracle.tolerance else ():
                     oracle.note(earlier.value)
                 noted = number
+                # Unequal digests may stand for equal values, such as 1 and 1.0, so this input runs again in full.
+                found = self._in_full(found, program, problem, expected.calls[number])
+                wanted = self._in_full(wanted, hidden.solution, problem, expected.calls[number])
+                if found.failure or wanted.failure:
+                    return f"input {number + 1}: {found.failure or wanted.failure}"
                 if not oracle.accepts(expected.arguments[number], found.value, wanted.value):
                     return f"input {number + 1}: wrong output"
         return ""
+
+    def _in_full(self, outcome: Outcome, program: str, problem: Problem, call: bytes) -> Outcome:
+        if not outcome.encoded.startswith(values.DIGEST):
+            return outcome
+        [whole] = self.sandbox.stream(program, problem.entry_point, [call], [SET_SECONDS], output_limit=_LARGEST_RESULT)
+        return whole
 
 
 class _References:
@@ -157,7 +169,7 @@ class _References:
             return _Expected(arguments, calls, [Outcome(output, None, float(seconds)) for output, seconds in stored])
         limits = [SET_SECONDS] * len(calls)
         running = self.sandbox.stream(
-            hidden.solution, problem.entry_point, calls, limits, output_limit=_LARGEST_REFERENCE
+            hidden.solution, problem.entry_point, calls, limits, output_limit=_LARGEST_RESULT, abridged=True
         )
         outcomes = list(running)
         for number, outcome in enumerate(outcomes, start=1):

@@ -125,15 +125,16 @@ class Sandbox:
         *,
         second_hash_seed: bool = False,
         output_limit: int = 0,
+        abridged: bool = False,
     ) -> Generator[Outcome, None, None]:
         """Call `name` in one process, with each argument list, as source text or as a marshalled sequence.
 
         The outcomes end early if the program does not load, overruns a call's `seconds`, or dies. Closing the iterator
-        ends the process.
+        ends the process. `abridged` outcomes hold a digest in place of a large value.
         """
         with self._worker(second_hash_seed) as server, ExitStack() as pipes:
             requests, replies = server.start(worker.PROGRAM, pipes)
-            _send(requests, (program, name, list(calls)))
+            _send(requests, (program, name, list(calls), abridged))
             yield from server.outcomes(replies, len(calls), seconds, max(output_limit, self.output_limit))
 
     def call(
@@ -150,7 +151,7 @@ class Sandbox:
         with self._worker(0) as server, ExitStack() as pipes:
             with ExitStack() as handed_on:
                 requests, replies = server.start(worker.PROGRAM, handed_on)
-                _send(requests, (program, name, []))
+                _send(requests, (program, name, [], False))
                 job, verdicts = server.start(worker.JUDGE, pipes, requests, replies)
             _send(job, (setup, name, list(tests), self.output_limit))
             yield from server.outcomes(verdicts, len(tests), [seconds] * len(tests), self.output_limit)

@@ -17,9 +17,9 @@ from typing import Any
 from . import frames, values
 
 
-def _reply(descriptor: int, work: Callable[..., Any], *arguments: Any) -> None:
+def _reply(descriptor: int, work: Callable[..., Any], *arguments: Any, abridged: bool = False) -> None:
     try:
-        payload = frames.VALUE + values.encode(work(*arguments))
+        payload = frames.VALUE + (values.abridge if abridged else values.encode)(work(*arguments))
     except BaseException as error:  # sys.exit is a failure like any other
         error.__traceback__ = None  # its frames may hold what filled the memory
         known = next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == "builtins")
@@ -35,7 +35,7 @@ def _namespace() -> dict[str, Any]:
 def run_program(requests: int, replies: int) -> None:
     """Reply once the program has loaded, and then to each call."""
     receiver, namespace = frames.Receiver(requests), _namespace()
-    source, name, calls = marshal.loads(receiver.receive())
+    source, name, calls, abridged = marshal.loads(receiver.receive())
 
     def load() -> None:
         exec(source, namespace)
@@ -52,7 +52,7 @@ def run_program(requests: int, replies: int) -> None:
 
     _reply(replies, load)
     for arguments in calls:
-        _reply(replies, call, arguments)
+        _reply(replies, call, arguments, abridged=abridged)
     while True:
         _reply(replies, call_for_judge, *marshal.loads(receiver.receive()))
 

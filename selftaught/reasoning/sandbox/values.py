@@ -1,13 +1,18 @@
 """How values leave a sandboxed program: as JSON that can only ever turn into plain built-in values."""
 
+import hashlib
 import json
+import marshal
 from collections import deque
 from collections.abc import Iterator, MappingView
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _MOST_ITEMS = 100_000
+_LARGE_BYTES = 2**14
+DIGEST = b"#"
 
 
 class Opaque:
@@ -39,6 +44,15 @@ def encode(value: Any) -> bytes:
     except ValueError:  # an integer with more digits than Python writes in decimal
         text = json.dumps(_tagged(value, _SCALARS - {int}), separators=(",", ":"), check_circular=False)
     return text.encode()
+
+
+def abridge(value: Any) -> bytes:
+    """`encode`, except that a large plain value gives only a digest, which is far quicker to make and to keep."""
+    with suppress(ValueError):
+        # Version 2 ignores which objects are shared.
+        if len(packed := marshal.dumps(value, 2)) > _LARGE_BYTES:
+            return DIGEST + hashlib.sha256(packed).hexdigest().encode()
+    return encode(value)
 
 
 def _each(items: Any, scalars: frozenset[type]) -> Any:
