@@ -102,9 +102,9 @@ def test_a_run_goes_through_five_phases_and_leaves_their_records(cli, fit):
     "flags",
     [
         ["--model.estimator", "grpo"],
-        ["--model.estimator", "rloo", "--model.lora.rank", 16, "--model.lr", 1e-3, "--model.kl_coefficient", 0.01],
+        ["--model.estimator", "rloo", "--model.lora.rank", 16, "--model.lr", 1.5e-3, "--model.kl_coefficient", 0.01],
         ["--model.estimator", "reinforce++", "--model.entropy_coefficient", 0.001, "--model.kl_coefficient", 0.01],
-        ["--model.estimator", "ppo", "--model.gradient_checkpointing", True, "--data.epochs", 2],
+        ["--model.estimator", "ppo", "--model.gradient_checkpointing", True, "--model.lr", 5e-4],
     ],
     ids=lambda flags: flags[1],
 )
