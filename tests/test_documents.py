@@ -160,7 +160,7 @@ def test_parquet():
 
 
 @pytest.mark.parametrize(
-    ("name", "content"), [("a.parquet", b"PAR1 no"), ("a.jsonl.gz", gzip.compress(b"{}" * 99)[:-9])]
+    ("name", "content"), [("a.parquet", b"PAR1 no"), ("a.jsonl.gz", gzip.compress(b"{}" * 99, mtime=0)[:-9])]
 )
 def test_a_damaged_container_is_an_error(name, content):
     with pytest.raises(UserError, match=name):
