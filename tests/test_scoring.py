@@ -77,6 +77,14 @@ def test_large_outputs_are_compared_by_value(score):
     assert [row["plus"] for row in rows] == [True, True, False, False]
 
 
+def test_a_large_list_of_floats_raises_the_tolerance_for_later_inputs(score):
+    reference = "\ndef double(x):\n    return [0.5] * x if x else [0]"
+    problem = PROBLEMS[0] | {"prompt": "''", "canonical_solution": reference, "plus_input": []}
+    near = doubles("return [0.5] * x if x else [1e-9]")
+    assert score([problem | {"base_input": [[9000], [0]]}], near)[1][0]["base"]
+    assert not score([problem | {"base_input": [[0], [9000]]}], near)[1][0]["base"]
+
+
 def test_scores_without_hidden_tests_are_labelled(score):
     assert "visible-only" in score([PROBLEMS[0] | {"tests": []}], doubles("return 6"))[0].out
     assert "visible-only" not in score(PROBLEMS, doubles("return 6"))[0].out

@@ -120,7 +120,7 @@ class Scorer:
                 if found.encoded == wanted.encoded and b'{"o":' not in found.encoded:
                     continue
                 for earlier in expected.outcomes[noted:number] if not oracle.tolerance else ():
-                    oracle.note(earlier.value)
+                    oracle.note(0.0 if earlier.encoded.startswith(values.FLOATS_DIGEST) else earlier.value)
                 noted = number
                 # Unequal digests may stand for equal values, such as 1 and 1.0, so this input runs again in full.
                 found = self._in_full(found, program, problem, expected.calls[number])

@@ -13,6 +13,8 @@ _SCALARS = frozenset({type(None), bool, int, float, str})
 _MOST_ITEMS = 100_000
 _LARGE_BYTES = 2**14
 DIGEST = b"#"
+FLOATS_DIGEST = DIGEST + b"."
+"""Begins the digest of a sequence of floats, which decides a comparison's tolerance."""
 
 
 class Opaque:
@@ -51,7 +53,8 @@ def abridge(value: Any) -> bytes:
     with suppress(ValueError):
         # Version 2 ignores which objects are shared.
         if len(packed := marshal.dumps(value, 2)) > _LARGE_BYTES:
-            return DIGEST + hashlib.sha256(packed).hexdigest().encode()
+            floats = type(value) in (list, tuple) and all(type(each) is float for each in value)
+            return (FLOATS_DIGEST if floats else DIGEST) + hashlib.sha256(packed).hexdigest().encode()
     return encode(value)
 
 
