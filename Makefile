@@ -12,6 +12,7 @@ demo: .venv/installed
 	$(BIN)/selftaught predict --run_dir $(DEMO) --data.prompt 'def parse(self, '
 
 test: lint
+	@sh scripts/system-packages.sh "$(PYTHON)" tests
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/installed-dev

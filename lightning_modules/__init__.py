@@ -2,6 +2,7 @@
 
 from selftaught.lightning_modules.language_model import LanguageModel
 from selftaught.lightning_modules.ppo import PPO
+from selftaught.lightning_modules.reptile import Reptile
 from selftaught.lightning_modules.rlvr import RLVR
 
-__all__ = ["PPO", "RLVR", "LanguageModel"]
+__all__ = ["PPO", "RLVR", "LanguageModel", "Reptile"]

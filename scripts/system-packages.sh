@@ -1,5 +1,6 @@
 #!/bin/sh
 # Installs the system packages that the Makefile needs and that are missing, after saying which.
+# With a second argument, those that the tests need too.
 set -eu
 python=$1
 
@@ -15,13 +16,24 @@ packages=
 # The sandbox builds its system call filter with it.
 [ "$(uname)" != Linux ] || "$python" -c 'import ctypes; ctypes.CDLL("libseccomp.so.2")' 2>/dev/null ||
     packages="$packages libseccomp2"
-[ -n "$packages" ] || exit 0
+# The tests of unrolling. Where a distribution lacks one of these, the tests that need it skip.
+wanted=
+if [ $# -gt 1 ] && command -v apt-get >/dev/null; then
+    for package in clang-14 clang-19 llvm-14 llvm-19 gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user \
+        libstb-dev libxxhash-dev; do
+        dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || wanted="$wanted $package"
+    done
+fi
+[ -n "$packages$wanted" ] || exit 0
 
 if ! command -v apt-get >/dev/null; then
     echo "Install your system's equivalent of Debian's $packages." >&2
     exit 1
 fi
 [ "$(id -u)" = 0 ] && sudo= || sudo=sudo
-echo "Installing the system packages $packages with ${sudo:+sudo }apt-get."
+echo "Installing the system packages $packages$wanted with ${sudo:+sudo }apt-get."
 $sudo apt-get update -qq
-$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $packages
+for package in $wanted; do
+    ! apt-cache show "$package" 2>/dev/null | grep -q '^Filename:' || packages="$packages $package"
+done
+$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $packages

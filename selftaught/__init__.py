@@ -20,6 +20,8 @@ gymnasium.register(
     entry_point="selftaught.blockblast.env:BlockBlast",
     vector_entry_point="selftaught.blockblast.env:BlockBlastVector",
 )
+gymnasium.register("selftaught/LoopUnroll-v0", entry_point="selftaught.unroll.env:LoopUnroll")
+gymnasium.register("selftaught/Doors-v0", entry_point="selftaught.rl.doors:Doors")
 
 
 def __getattr__(name: str) -> Any:

@@ -37,8 +37,9 @@ def is_damaged(text: str) -> bool:
     return not text.isascii() and _SURROGATE.search(text) is not None
 
 
-def _encoding(head: bytes) -> str | None:
+def encoding_of(head: bytes) -> str | None:
     """The encoding of a file that begins with `head`, or None for a binary file."""
+    head = head[:_SNIFFED_BYTES]
     encoding = next((name for mark, name in _MARKS if head.startswith(mark)), None)
     if encoding is None:
         # Unmarked UTF-16 shows in its ASCII characters, whose zero bytes all fall on one side.
@@ -58,7 +59,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
         with path.open("rb") as stored:
             compressed = stored.peek(2)[:2] == b"\x1f\x8b"
             with gzip.GzipFile(fileobj=stored) if compressed else stored as raw:
-                encoding = _encoding(raw.read(_SNIFFED_BYTES))
+                encoding = encoding_of(raw.read(_SNIFFED_BYTES))
                 if encoding is None:
                     raise BinaryFileError(f"{path} is a binary file, not text.")
                 raw.seek(0)

@@ -29,6 +29,6 @@ def test_the_wheel_holds_every_source_file_and_runs_beside_a_users_callbacks_mod
 
 def test_domain_code_imports_no_lightning():
     domain = "selftaught.language, selftaught.rl.protocols, selftaught.blockblast.afterstate, "
-    domain += "selftaught.reasoning.rounds, selftaught.reasoning.task_files"
+    domain += "selftaught.reasoning.rounds, selftaught.reasoning.task_files, selftaught.unroll.search"
     script = f"import sys, {domain}; assert 'lightning' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

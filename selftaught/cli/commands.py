@@ -12,6 +12,7 @@ import time
 import warnings
 from pathlib import Path
 
+from lightning.pytorch import LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
@@ -221,8 +222,24 @@ def _table(metrics: dict[str, float]) -> str:
 def _export(parsed: Parsed, path: Path, folder: Path) -> None:
     if not hasattr(parsed.model, "export"):
         raise UserError(f"{type(parsed.model).__name__} has no export method.")
-    checkpoint = checkpoints.load(path)
-    parsed.model.on_load_checkpoint(checkpoint)
-    parsed.model.load_state_dict(checkpoint["state_dict"])
+    step = _load_weights(parsed.model, path)
     parsed.model.export(folder)
-    log.info("Exported step %d to %s.", checkpoint["global_step"], folder)
+    log.info("Exported step %d to %s.", step, folder)
+
+
+def _load_weights(module: LightningModule, path: Path) -> int:
+    checkpoint = checkpoints.load(path)
+    module.on_load_checkpoint(checkpoint)
+    module.load_state_dict(checkpoint["state_dict"])
+    return checkpoint["global_step"]
+
+
+def trained_module(where: Path) -> LightningModule:
+    """The module of a run directory or of one of its checkpoints, on the CPU."""
+    _quieten_lightning()
+    sys.path.append(os.getcwd())
+    checkpoints.load(path := checkpoints.locate(where))
+    run_dir = _run_dir_of(argparse.Namespace(run_dir=None, ckpt_path=path))
+    module = _parse("test", [settings.for_evaluating(configs.read(run_dir / settings.FILE))], [], run_dir).model
+    _load_weights(module, path)
+    return module

@@ -4,15 +4,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 import selftaught.configs
 from selftaught.errors import UserError, did_you_mean
 from selftaught.text_files import read_text
+from selftaught.yaml_files import read_yaml
 
 Layer = dict[str, Any]
-_VALUE_LIMIT = 100_000
-_DEPTH_LIMIT = 50
 
 
 def bundled() -> dict[str, Path]:
@@ -31,31 +28,10 @@ def find(name: str) -> Path:
 
 
 def read(path: Path) -> Layer:
-    try:
-        layer = yaml.safe_load(read_text(path))
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{path}, line {line}: invalid YAML ({error.problem}).") from error
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{path} is not valid YAML, or is nested too deeply.") from error
+    layer = read_yaml(path)
     if layer is not None and not isinstance(layer, dict):
         raise UserError(f"{path} must hold settings under keys such as `model`, `data` and `trainer`.")
-    _check_size(layer, path)
     return layer or {}
-
-
-def _check_size(layer: Any, path: Path) -> None:
-    """YAML's aliases let a short file stand for a vast or endless one."""
-    pending = [(layer, 0)]
-    for _ in range(_VALUE_LIMIT):
-        if not pending:
-            return
-        value, depth = pending.pop()
-        if depth > _DEPTH_LIMIT:
-            break
-        if isinstance(value, dict | list):
-            pending += [(each, depth + 1) for each in (value.values() if isinstance(value, dict) else value)]
-    raise UserError(f"{path} is too large: the limits are {_VALUE_LIMIT:,} values and {_DEPTH_LIMIT} levels.")
 
 
 def describe(names: list[str]) -> str:

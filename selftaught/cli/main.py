@@ -1,6 +1,7 @@
 """The entry point: picks the command, and turns errors into a message and an exit status."""
 
 import contextlib
+import importlib
 import logging
 import os
 import sys
@@ -20,6 +21,7 @@ COMMANDS = {
     "predict": "Show what a run has learned: text after --data.prompt, an episode as a GIF, or programs.",
     "export": "Write a run's weights to --out, for use outside selftaught.",
     "score": "Run --samples of code against the hidden tests of --problems, and print pass@k.",
+    "unroll": "Tune the unroll factors of FILE.c, and write it with pragmas to --out.",
     "configs": "List the bundled recipes and overlays, or print one by name.",
 }
 _HELP = """usage: selftaught COMMAND [--config NAME_OR_FILE]... [--run_dir DIR] [--section.setting VALUE]...
@@ -51,11 +53,9 @@ def _dispatch(arguments: list[str]) -> None:
         print(__version__)
     elif command == "configs":
         print(configs.describe(arguments[1:]))
-    elif command == "score":
+    elif command in ("score", "unroll"):
         _show_logs()
-        from selftaught.cli import score
-
-        score.run(arguments[1:])
+        importlib.import_module(f"selftaught.cli.{command}").run(arguments[1:])
     elif command in COMMANDS:
         _show_logs()
         from selftaught.cli.commands import run  # torch takes seconds to import

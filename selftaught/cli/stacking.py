@@ -15,6 +15,10 @@ _TEXT_FLAGS = (
     "--data.env",
     "--data.record_to",
     "--data.problems",
+    "--data.programs",
+    "--data.runner",
+    "--data.store",
+    "--data.adapted_to",
     "--data.tasks_from",
     "--data.samples_to",
 )

@@ -90,8 +90,11 @@ def write_archive(policy: Policy, path: Path) -> None:
     model.observation_space, model.action_space, model.n_envs = observations, actions, 1
     model._setup_model()
     model.policy.load_state_dict(weights)
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        model.save(file)
+    try:
+        with replacing(path) as temporary, temporary.open("wb") as file:
+            model.save(file)
+    except OSError as error:
+        raise UserError(f"Cannot export to {path}: {error.strerror}.") from error
 
 
 def _wrapped(policy: Policy) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:

@@ -1,14 +1,16 @@
-"""The protocols through which the PPO module, its DataModule and the episode callbacks meet."""
+"""The protocols through which PPO and Reptile, their DataModules and the episode callbacks meet."""
 
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from gymnasium import Space
 
+from selftaught.rl.adaptation import Adaptation, Adapted
 from selftaught.rl.evaluation import Episodes
 from selftaught.rl.policy import Policy
+from selftaught.rl.recipe import EnvRecipe
 from selftaught.rl.recording import Recording
 
 
@@ -18,6 +20,27 @@ class Actor(Protocol):
 
     def acting(self) -> AbstractContextManager[Policy]:
         """The current policy, without dropout or gradients, at the precision that it trains in."""
+
+
+@runtime_checkable
+class Adapter(Actor, Protocol):
+    """A meta-learner, as its DataModule sees it."""
+
+    adaptation: Adaptation
+
+    def adapt(self, task: EnvRecipe, seed: int, steps: int | None = None) -> Adapted:
+        """A copy of the current policy, after the inner loop."""
+
+
+class Targets(NamedTuple):
+    """A meta-learner's batch: the mean adapted weights of some of a step's tasks."""
+
+    weights: dict[str, torch.Tensor]
+    importance: float
+    """Their number, over the mean number in the step's batches of all ranks."""
+    budget_spent: float
+    statistics: dict[str, float]
+    """Of the whole step, in its last batch."""
 
 
 class RolloutSource(Protocol):

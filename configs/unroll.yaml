@@ -1,0 +1,30 @@
+# Reptile learns to choose loop unroll factors, timing real C built by clang; under ten minutes on 2 cores.
+seed_everything: 0
+# The other core is the timed programs'.
+threads: 1
+model:
+  class_path: Reptile
+  init_args:
+    lr: 0.5
+    final_lr_ratio: 0.1
+    adaptation:
+      steps: 32
+      rollout_steps: 8
+      minibatch_size: 8
+      epochs: 3
+      lr: 0.003
+      # The only reward comes at the end, and every loop's choice has a part in it.
+      gamma: 1.0
+      gae_lambda: 1.0
+      entropy_coefficient: 0.1
+data:
+  class_path: UnrollTasks
+  init_args:
+    # Two loops make 35 choices, so the compiler's work ends early and the store serves the rest of the run.
+    max_loops: 2
+    total_steps: 200
+    tasks_per_step: 8
+trainer:
+  log_every_n_steps: 5
+checkpoint:
+  every_n_train_steps: 10

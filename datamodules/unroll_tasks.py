@@ -1,0 +1,129 @@
+"""C programs as a family of tasks: choosing the unroll factors of each one's hot loops."""
+
+import logging
+import math
+from typing import Literal
+
+import numpy as np
+
+from selftaught.console import Meter
+from selftaught.datamodules.meta_tasks import MetaTasks
+from selftaught.errors import UserError
+from selftaught.rl.policy import Policy
+from selftaught.rl.recipe import EnvRecipe
+from selftaught.unroll.env import subjects_of
+from selftaught.unroll.program_files import read_programs
+from selftaught.unroll.runs import WrongRunError
+from selftaught.unroll.search import Search, Task, first_choice
+from selftaught.unroll.settings import Settings
+from selftaught.unroll.store import digest_of
+from selftaught.unroll.subject import PENALTY, Choice, Subject
+
+log = logging.getLogger(__name__)
+
+
+class UnrollTasks(MetaTasks):
+    """Each program is a task in `selftaught/LoopUnroll-v0`. Held-out ones are scored by their speed-up over -O3.
+
+    Args:
+        programs: A folder of C files, a manifest, or one C file. Null takes the bundled programs.
+        compiler: A clang, 14 or later. Null is `clang`, or else the newest `clang-N` on PATH.
+        arch: A target triple, such as `aarch64-linux-gnu`. Null is this machine.
+        cpu: The processor to compile for and to model, such as `cortex-a55`.
+        runner: A command that is given an executable and its arguments, and runs it on the target's hardware.
+        reward: `timed`, or `modelled` by llvm-mca. `auto` models only another architecture that has no runner.
+        max_loops: The hottest loops of a program that are tuned. Each one multiplies its choices by six.
+        pairs: Runs of a candidate and of the baseline in one measurement.
+        timeout: Seconds for a run of the baseline.
+        size_penalty: What each KiB of added code takes from a modelled reward.
+        store: The folder for measurements. Null is `measurements` in selftaught's cache.
+        total_steps: Outer steps in the run, and the horizon of their size. Null never ends.
+        tasks_per_step: Programs drawn for each step, over all ranks. Null takes all.
+        adapt_steps: Environment steps for adapting to a held-out program. Null is as many as in training.
+        adapted_to: The folder in which `predict` leaves the adapted policies. Null is `adapted` in the run directory.
+    """
+
+    CHANGEABLE = ("programs", "timeout", "store", "adapt_steps", "adapted_to")  # the programs' text is checked instead
+    PATHS = ("programs", "store")
+
+    def __init__(
+        self,
+        programs: str | None = None,
+        compiler: str | None = None,
+        arch: str | None = None,
+        cpu: str | None = None,
+        runner: str | None = None,
+        reward: Literal["auto", "timed", "modelled"] = "auto",
+        max_loops: int = 4,
+        pairs: int = 7,
+        timeout: float = 60.0,
+        size_penalty: float = 0.01,
+        store: str | None = None,
+        total_steps: int | None = 100,
+        tasks_per_step: int | None = None,
+        adapt_steps: int | None = None,
+        adapted_to: str | None = None,
+    ) -> None:
+        super().__init__(
+            total_steps=total_steps, tasks_per_step=tasks_per_step, adapt_steps=adapt_steps, adapted_to=adapted_to
+        )
+        self.programs = programs
+        self.settings = Settings(compiler, arch, cpu, runner, reward, max_loops, pairs, timeout, size_penalty, store)
+        self.label = self.settings.label
+
+    def tasks_of(self, split: str) -> dict[str, EnvRecipe]:
+        if not self._tasks[split]:
+            if not (programs := read_programs(self.programs)[split]):
+                raise UserError(f"{self.programs} has no program in the {split} split.")
+            with Meter(f"Building the {split} programs") as meter:
+                subjects = subjects_of(programs, self.settings, meter.update)
+            self._tasks[split] = {each.program.name: Task(search=Search(each)) for each in subjects}
+            if self.settings.modelled:
+                log.info("Rewards and speed-ups are modelled by llvm-mca, not timed.")
+            if split == "train":
+                log.info("Each build is measured once, so the first steps are by far the slowest.")
+        return self._tasks[split]
+
+    def fingerprint(self, task: EnvRecipe) -> str:
+        subject = _subject_of(task)
+        return digest_of(subject.builder.source.text, subject.program.args, subject.program.stdin)
+
+    def trial(self, task: EnvRecipe, seed: int) -> tuple[Policy, dict[str, float]]:
+        """The policy's choice before and after, and the best one measured on the way; all three are timed afresh.
+
+        As in the tuner, the best gives way to -O3 unless it stands clear of the noise.
+        """
+        search = Search(subject := _subject_of(task))
+        with self._learner.acting() as start:
+            search.ask(before := first_choice(start, subject))
+        policy = self._learner.adapt(Task(search=search), seed, self.adapt_steps).policy
+        with self._learner.acting():
+            search.ask(after := first_choice(policy, subject))
+        gains = _confirmed(subject, before, after, search.best())
+        names = [f"{self.label}speedup{when}" for when in ("_before", "_after", "")]
+        return policy, dict(zip(names, map(math.exp, gains), strict=True)) | {"measurements": len(search.measured)}
+
+    def summary(self, trials: list[dict[str, float]]) -> dict[str, float]:
+        """Geometric means of the speed-ups."""
+        logs = {name: np.log([each[name] for each in trials]) for name in trials[0] if name != "measurements"}
+        results = {name: math.exp(values.mean()) for name, values in logs.items()}
+        if len(trials) > 1:
+            name = f"{self.label}speedup"
+            results[f"{name}_stderr"] = results[name] * float(logs[name].std(ddof=1)) / len(trials) ** 0.5
+        return results | {"measurements": float(np.mean([each["measurements"] for each in trials]))}
+
+
+def _subject_of(task: EnvRecipe) -> Subject:
+    assert isinstance(task, Task)
+    return task.search.subject
+
+
+def _confirmed(subject: Subject, before: Choice, after: Choice, best: Choice) -> list[float]:
+    sound = [each for each in (before, after, best) if not subject.measure(each).failure]
+    try:
+        verdicts = dict(zip(sound, subject.confirm(sound), strict=True))
+    except WrongRunError as error:
+        log.warning("A candidate for %s had passed, but now %s.", subject.program.name, error)
+        return [PENALTY, PENALTY, 0.0]
+    gains = [verdicts[each].gain if each in verdicts else PENALTY for each in (before, after)]
+    return [*gains, verdicts[best].gain if verdicts[best].clear else 0.0]

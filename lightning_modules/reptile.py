@@ -1,0 +1,87 @@
+"""Reptile (Nichol et al., arXiv 1803.02999): the weights θ move towards the θ′ that each task adapts them to.
+
+θ ← θ + ε (mean θ′ − θ) is a step of SGD at rate ε on ½‖θ − mean θ′‖², so the Trainer can accumulate it and average
+it over ranks. Unlike the original, ε may decay, step budgets are exact, and `test` uses tasks that training never saw.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from selftaught import loop
+from selftaught.errors import UserError, require_at_least, require_fraction
+from selftaught.lightning_modules.policy_module import PolicyModule
+from selftaught.rl.adaptation import Adaptation, Adapted, adapt
+from selftaught.rl.networks import Architecture
+from selftaught.rl.protocols import Targets
+from selftaught.rl.recipe import EnvRecipe
+
+
+class Reptile(PolicyModule):
+    """Learns the weights of an actor and a critic from which PPO adapts quickly.
+
+    Args:
+        network: `MLP` (the default), `StableBaselines`, or an `Architecture` of your own.
+        adaptation: The inner loop.
+        lr: The outer step ε: how much of the way to the mean adapted weights is taken.
+        final_lr_ratio: ε falls linearly to this share of `lr` over `total_steps`. 1 keeps it constant.
+        normalize_observations: Set it if `init_from` has such statistics. They stay as they are.
+        init_from: A PPO or Reptile checkpoint, a run directory or a Stable-Baselines3 `.zip`, to start a new run from.
+    """
+
+    CHECKPOINT_KEY = "reptile"
+
+    def __init__(
+        self,
+        network: Architecture | None = None,
+        adaptation: Adaptation = Adaptation(),  # noqa: B008
+        lr: float = 0.3,
+        final_lr_ratio: float = 1.0,
+        normalize_observations: bool = False,
+        init_from: str | None = None,
+    ) -> None:
+        super().__init__(network, normalize_observations, init_from)
+        require_at_least(0, lr=lr)
+        require_fraction(final_lr_ratio=final_lr_ratio)
+        self.adaptation = adaptation
+        self.lr = lr
+        self.final_lr_ratio = final_lr_ratio
+
+    def adapt(self, task: EnvRecipe, seed: int, steps: int | None = None) -> Adapted:
+        settings = replace(self.adaptation, steps=steps or self.adaptation.steps)
+        return adapt(self.policy, task, settings, seed, self.trainer.precision_plugin.forward_context)
+
+    def training_step(self, batch: Targets, batch_idx: int) -> torch.Tensor:
+        trainer = self.trainer
+        lr = self.lr * (1 - (1 - self.final_lr_ratio) * batch.budget_spent)
+        for group in trainer.optimizers[0].param_groups:
+            group["lr"] = lr
+        squares = [(start - batch.weights[name]).square().sum() for name, start in self.policy.named_parameters()]
+        if loop.ends_step(trainer) and loop.step_is_logged(trainer):
+            loop.log_row(trainer, {"train/lr": lr} | {f"train/{k}": v for k, v in batch.statistics.items()})
+        return batch.importance * torch.stack(squares).sum() / 2
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.policy.parameters(), self.lr)
+
+    def setup(self, stage: str) -> None:
+        if not hasattr(self.trainer.datamodule, "tasks_of"):  # type: ignore[attr-defined]
+            raise UserError("Reptile needs a DataModule such as MetaTasks, which gives it adapted weights.")
+        if stage == "fit" and self.trainer.gradient_clip_val:
+            raise UserError(
+                "The Trainer's gradient_clip_val would shorten Reptile's outer step. Leave it unset; the inner loop "
+                "clips with adaptation.max_grad_norm."
+            )
+        if stage == "fit" and self.final_lr_ratio != 1 and self.source.total_steps is None:
+            raise UserError("A decaying outer step needs total_steps, as its horizon.")
+
+    def validation_step(self, batch: dict[str, float], batch_idx: int) -> None:
+        stage = "test" if self.trainer.testing else "val"
+        results = {f"{stage}/{name}": value for name, value in batch.items()}
+        self.log_dict(results, batch_size=1, sync_dist=True, reduce_fx="max")  # all ranks hold all tasks' results
+
+    def test_step(self, batch: dict[str, float], batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def predict_step(self, batch: str, batch_idx: int) -> str:
+        return batch

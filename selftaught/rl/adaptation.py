@@ -1,0 +1,114 @@
+"""Adapting a copy of a policy to one task with PPO, outside any Trainer."""
+
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from selftaught.errors import UserError, require_at_least, require_fraction
+from selftaught.rl.collector import Collector
+from selftaught.rl.environments import InProcess
+from selftaught.rl.evaluation import TRAINING_SEED
+from selftaught.rl.moments import EPSILON
+from selftaught.rl.objective import Objective
+from selftaught.rl.policy import Policy
+from selftaught.rl.recipe import EnvRecipe
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """PPO on one task, with a fresh Adam. The defaults are the original's.
+
+    Args:
+        steps: Environment steps, exactly: the last rollout is cut short if need be.
+        num_envs: Copies of the task, which share those steps.
+        rollout_steps: Steps of each copy in a rollout.
+        minibatch_size: A rollout that it does not divide is split evenly.
+        epochs: Passes over each rollout.
+        lr: Adam's learning rate.
+        gamma: The discount.
+        gae_lambda: GAE's trade of bias against variance.
+        clip_range: How far from 1 a probability ratio still earns anything.
+        entropy_coefficient: The weight of the entropy bonus.
+        value_coefficient: The weight of the critic's mean squared error.
+        max_grad_norm: Null does not clip.
+        normalize_advantages: Standardise them over each rollout.
+    """
+
+    steps: int = 256
+    num_envs: int = 1
+    rollout_steps: int = 64
+    minibatch_size: int = 32
+    epochs: int = 10
+    lr: float = 3e-4
+    gamma: float = 0.99
+    gae_lambda: float = 0.95
+    clip_range: float = 0.2
+    entropy_coefficient: float = 0.0
+    value_coefficient: float = 0.5
+    max_grad_norm: float | None = 0.5
+    normalize_advantages: bool = True
+
+    def __post_init__(self) -> None:
+        require_at_least(1, steps=self.steps, num_envs=self.num_envs, rollout_steps=self.rollout_steps)
+        require_at_least(1, minibatch_size=self.minibatch_size, epochs=self.epochs)
+        require_at_least(0, lr=self.lr, max_grad_norm=self.max_grad_norm)
+        require_fraction(gamma=self.gamma, gae_lambda=self.gae_lambda)
+        self.objective()
+        if self.steps % self.num_envs:
+            raise UserError(f"{self.steps} steps cannot be shared evenly among {self.num_envs} environments.")
+
+    def objective(self) -> Objective:
+        return Objective(self.clip_range, None, self.entropy_coefficient, self.value_coefficient)
+
+
+class Adapted(NamedTuple):
+    policy: Policy
+    returns: list[float]
+    """The mean of each rollout in which an episode ended."""
+
+
+@torch.inference_mode(False)  # which `test` is in
+@torch.enable_grad()
+def adapt(
+    start: Policy,
+    task: EnvRecipe,
+    settings: Adaptation,
+    seed: int,
+    precision: Callable[[], AbstractContextManager] = nullcontext,
+    after_rollout: Callable[[Policy], None] = lambda policy: None,
+) -> Adapted:
+    """The result depends on the arguments alone. `start` and torch's global generator stay as they are."""
+    policy, objective, rng = copy.deepcopy(start), settings.objective(), np.random.default_rng(seed)
+    device = next(policy.parameters()).device
+    optimizer = torch.optim.Adam(policy.parameters(), settings.lr, eps=1e-5, fused=device.type in ("cpu", "cuda"))
+    returns, length = [], settings.steps // settings.num_envs
+    generators = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+    with generators, closing(InProcess(task, settings.num_envs)) as envs:
+        (torch.default_generator if device.type == "cpu" else torch).manual_seed(int(rng.integers(2**63)))
+        collector = Collector(envs, settings.gamma, settings.gae_lambda, normalise_rewards=False)
+        collector.restart((TRAINING_SEED + rng.integers(2**30, size=envs.count)).tolist())
+        for done in range(0, length, settings.rollout_steps):
+            # Autocast keeps its copies of the weights until it is left, so it never spans an update.
+            with precision():
+                data, statistics, _ = collector.collect(policy.eval(), min(settings.rollout_steps, length - done))
+            if settings.normalize_advantages:
+                centred = data.advantages - statistics["advantage_mean"]
+                data = data._replace(advantages=centred / (statistics["advantage_std"] + EPSILON))
+            returns += [statistics["return_mean"]] if statistics["episodes"] else []
+            for _ in range(settings.epochs):
+                order = torch.from_numpy(rng.permutation(len(data.actions)))
+                for rows in order.tensor_split(-(-len(order) // settings.minibatch_size)):
+                    with precision():
+                        loss = objective(policy.train(), data.map(lambda x, rows=rows: x[rows].to(device)))  # type: ignore[misc]
+                    optimizer.zero_grad()
+                    loss.total.backward()
+                    if settings.max_grad_norm is not None:
+                        torch.nn.utils.clip_grad_norm_(policy.parameters(), settings.max_grad_norm)
+                    optimizer.step()
+            after_rollout(policy.eval())
+    return Adapted(policy, returns)

@@ -1,0 +1,137 @@
+"""What a policy observes of a loop. Counts are for one iteration, weighted by how often each block ran."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from selftaught.unroll.ir import Cycle, Instruction
+from selftaught.unroll.profile import Profile
+
+COUNTS = (
+    *("trips", "depth", "blocks", "exits", "instructions", "loads", "stores", "integer", "float", "divisions", "calls"),
+    *("selects", "phis", "unit_strides", "other_strides", "indirect", "recurrence", "narrowest_bytes"),
+    *("vector_width", "interleave", "unroll"),
+)
+"""Observed on a logarithmic scale."""
+SHARES = ("share", "unpredictable", "constant_trips", "encloses", "fully_unrolled", "x86_64", "aarch64", "modelled")
+
+_KINDS = {
+    "load": "loads",
+    "store": "stores",
+    "select": "selects",
+    **dict.fromkeys(("add", "sub", "mul", "and", "or", "xor", "shl", "lshr", "ashr", "icmp"), "integer"),
+    **dict.fromkeys(("fadd", "fsub", "fmul", "fneg", "fcmp", "sitofp", "uitofp", "fptosi", "fptoui"), "float"),
+    **dict.fromkeys(("sdiv", "udiv", "srem", "urem", "fdiv", "frem"), "divisions"),
+}
+_LATENCIES = {"loads": 4, "float": 4, "divisions": 15, "calls": 15, "integer": 1, "selects": 1}
+_STRIDES = (None, "unit_strides", "other_strides", "indirect")
+_KEEP_STRIDE = ("add", "sub", "or", "xor", "sext", "zext", "trunc", "getelementptr", "bitcast", "freeze")
+
+
+def observation_of(features: Mapping[str, float]) -> np.ndarray:
+    counts = np.log2(1 + np.array([features.get(name, 0) for name in COUNTS])) / 4
+    return np.concatenate([counts, [features.get(name, 0) for name in SHARES]]).astype(np.float32)
+
+
+def _kind(instruction: Instruction) -> str | None:
+    if instruction.opcode != "call":
+        return _KINDS.get(instruction.opcode)
+    if not (intrinsic := re.search(r"@llvm\.(\w+)[\w.]*?(\.f\d+)?\(", instruction.text)):
+        return "calls"
+    if intrinsic[1] in ("lifetime", "assume", "experimental"):
+        return None
+    return "calls" if intrinsic[1].startswith("mem") else "float" if intrinsic[2] else "integer"
+
+
+def entries_of(cycle: Cycle, profile: Profile) -> int:
+    outside = set(cycle.function.predecessors[cycle.header]) - set(cycle.blocks)
+    return sum(profile.edge(cycle.function, source, cycle.header) for source in outside)
+
+
+def features_of(cycle: Cycle, profile: Profile) -> dict[str, float]:
+    function, inside = cycle.function, set(cycle.blocks)
+    iterations = max(1, profile.block(function, cycle.header))
+    body = [each for name in cycle.blocks for each in function.blocks[name]]
+    phis = [each for each in function.blocks[cycle.header] if each.opcode == "phi"]
+    steps = _inductions(phis, body)
+    strides = _strides(steps, body)
+    counts: dict[str, float] = Counter()  # type: ignore[assignment]
+    widths = []
+    for name in cycle.blocks:
+        weight = profile.block(function, name) / iterations
+        for each in function.blocks[name]:
+            counts["instructions"] += weight
+            if kind := _kind(each):
+                counts[kind] += weight
+            if kind in ("loads", "stores"):
+                widths.append(_bytes_of(each))
+                if each.operands and (stride := _STRIDES[strides.get(each.operands[-1], 0)]):
+                    counts[stride] += weight
+        taken = [profile.edge(function, name, target) for target in set(function.successors[name]) & inside]
+        counts["unpredictable"] += (sum(taken) - max(taken, default=0)) / iterations
+    exiting = [function.blocks[name][-1] for name in cycle.blocks if set(function.successors[name]) - inside]
+    return counts | {
+        "unpredictable": min(1.0, counts["unpredictable"]),
+        "blocks": len(inside),
+        "exits": len(exiting),
+        "phis": len(phis),
+        "narrowest_bytes": min(widths, default=0),
+        "recurrence": max((_recurrence(phi, body) for phi in phis if phi.result not in steps), default=0),
+        "constant_trips": any(_is_counted(branch, phis, steps, body) for branch in exiting),
+    }
+
+
+def _bytes_of(access: Instruction) -> int:
+    match = re.search(r"\b(?:i(\d+)|(float))\b(?!\*)", access.text.partition(",")[0])
+    return 8 if match is None else 4 if match[2] else max(1, int(match[1]) // 8)
+
+
+def _inductions(phis: list[Instruction], body: list[Instruction]) -> dict[str | None, Instruction]:
+    """For each phi that only ever grows by something invariant, the instruction that adds it."""
+    defined = {each.result: each for each in body}
+    steps = {}
+    for phi in phis:
+        for step in filter(None, map(defined.get, phi.operands)):
+            varying = [name for name in step.operands if name in defined]
+            if step.opcode in ("add", "sub", "getelementptr") and varying == [phi.result]:
+                steps[phi.result] = step
+    return steps
+
+
+def _strides(steps: dict[str | None, Instruction], body: list[Instruction]) -> dict[str | None, int]:
+    """How each value changes from one iteration to the next, as a place in `_STRIDES`."""
+    strides: dict[str | None, int] = {}
+    for each in body:
+        worst = max((strides.get(name, 0) for name in each.operands), default=0)
+        if step := steps.get(each.result):
+            constant = re.search(r" (-?\d+)(?:, !|$)", step.text)
+            strides[each.result] = 1 if constant and (step.opcode != "add" or abs(int(constant[1])) == 1) else 2
+        elif each.opcode in ("mul", "shl"):
+            strides[each.result] = worst and max(2, worst)
+        elif each.opcode in _KEEP_STRIDE:
+            # Only an address's last index moves by one element.
+            rows = each.opcode == "getelementptr" and any(strides.get(name) for name in each.operands[1:-1])
+            strides[each.result] = max(worst, 2 * rows)
+        else:
+            strides[each.result] = 3 if worst or each.opcode == "phi" else 0
+    return strides
+
+
+def _recurrence(phi: Instruction, body: list[Instruction]) -> int:
+    """Roughly, the cycles from a value to its successor in the next iteration."""
+    distances = {phi.result: 0}
+    for each in body:
+        if each is not phi and (known := [distances[name] for name in each.operands if name in distances]):
+            distances[each.result] = max(known) + (3 if each.opcode == "mul" else _LATENCIES.get(_kind(each) or "", 0))
+    return max((distances.get(name, 0) for name in phi.operands), default=0)
+
+
+def _is_counted(
+    branch: Instruction, phis: list[Instruction], steps: dict[str | None, Instruction], body: list[Instruction]
+) -> bool:
+    """Whether the branch compares a counter that starts from a constant with another constant."""
+    test = next((each for each in body if each.opcode == "icmp" and [each.result] == branch.operands[:1]), None)
+    counters = [phi for phi in phis if phi.result in steps and re.search(r"\[ -?\d+,", phi.text)]
+    return test is not None and any(test.operands in ([phi.result], [steps[phi.result].result]) for phi in counters)

@@ -1,0 +1,126 @@
+"""Finds a program's hot loops through the compiler, and which of them a pragma can reach."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from selftaught.errors import UserError
+from selftaught.unroll import processes
+from selftaught.unroll.builder import Builder
+from selftaught.unroll.features import entries_of, features_of
+from selftaught.unroll.ir import Cycle
+from selftaught.unroll.profile import Profile
+from selftaught.unroll.remarks import Effect
+from selftaught.unroll.runs import Runner
+from selftaught.unroll.source import MAIN, Position
+from selftaught.unroll.toolchain import ToolError
+
+HOT = 0.02
+"""The least share of a run's instructions for which a loop is tuned."""
+_UNTRANSFORMED = ("-fno-unroll-loops", "-fno-vectorize", "-fno-slp-vectorize", "-w")
+_NO_PASSES = ("-Xclang", "-disable-llvm-passes")
+_PROBE = 1000
+
+
+@dataclass(frozen=True)
+class Loop:
+    start: Position
+    end: Position
+    function: str
+    """Where its hottest copy ends up after inlining."""
+    entries: int
+    features: dict[str, float]
+    inner: list[list[Position]]
+    """The start and end of each loop inside it, all of which the compiler unrolls fully."""
+    skipped: str | None = None
+    """Why it cannot be tuned."""
+
+    @property
+    def share(self) -> float:
+        return self.features["share"]
+
+    def owns(self, position: Position) -> bool:
+        """Whether code from there is this loop's, and not an inner loop's."""
+        return self.start <= position <= self.end and not any(start <= position <= end for start, end in self.inner)
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> "Loop":
+        positions: dict[str, Any] = {name: Position(*stored[name]) for name in ("start", "end")}
+        positions["inner"] = [[Position(*each) for each in pair] for pair in stored["inner"]]
+        return cls(**stored | positions)
+
+
+def find_loops(builder: Builder, runner: Runner) -> list[Loop]:
+    """Hot innermost loops, the hottest first. They are read as the unroller meets them: inlined and simplified."""
+    module = builder.ir(builder.source.with_pragmas({}, numbered=True), *_UNTRANSFORMED)
+    cycles = list(module.cycles())
+    if not cycles:
+        return []
+    profile = Profile(module)
+    _count(profile, builder, runner)
+    total, copies = max(1, profile.total), defaultdict(list)
+    for cycle in cycles:
+        if cycle.start is not None and profile.block(cycle.function, cycle.header):
+            copies[cycle.start].append((profile.instructions(cycle.function, cycle.blocks) / total, cycle))
+    loops = []
+    for start, own in copies.items():
+        share, hottest = sum(share for share, _ in own), max(own, key=lambda pair: pair[0])[1]
+        if share < HOT:
+            continue
+        inner = [each for each in cycles if hottest.encloses(each)]
+        if not all(each.start and builder.baseline.effects.get(each.start, Effect()).fully_unrolled for each in inner):
+            continue
+        entries = max(1, sum(entries_of(cycle, profile) for _, cycle in own))
+        features = features_of(hottest, profile) | builder.baseline.effects.get(start, Effect())._asdict()
+        features |= {
+            "share": min(1.0, share),
+            "trips": sum(profile.block(cycle.function, cycle.header) for _, cycle in own) / entries,
+            "depth": 1 + sum(each.encloses(hottest) for each in cycles),
+            "encloses": bool(inner),
+        }
+        ranges = [[each.start, each.end] for each in inner if each.start and each.end]
+        skipped = None if hottest.end else "comes from goto or recursion, which takes no pragma"
+        loops.append(Loop(start, hottest.end or start, hottest.function.name, entries, features, ranges, skipped))
+    return _probed(sorted(loops, key=lambda loop: (-loop.share, loop.start)), builder)
+
+
+def _count(profile: Profile, builder: Builder, runner: Runner) -> None:
+    ir, runtime = builder.folder / "counting.ll", builder.folder / "runtime.c"
+    ir.write_text(profile.ir, "utf-8")
+    runtime.write_text(profile.runtime)
+    executable = builder.link("counting", ir, runtime, options=["-O1", "-w", "-g0", *_NO_PASSES])
+    with processes.alone():
+        ran = runner.start(executable, 20 * runner.limit)
+    if ran.failure or not profile.read(ran.stderr):
+        reason = ran.failure or "ended by _exit, or closed standard error. Let it return from main"
+        raise UserError(f"The loops of {builder.program.source} cannot be counted: with counters added, it {reason}.")
+
+
+def _as_written(builder: Builder, factors: dict[Position, int]) -> list[Cycle]:
+    return list(builder.ir(builder.source.with_pragmas(factors, numbered=True), *_NO_PASSES).cycles())
+
+
+def _obstacle(loops: Sequence[Loop], builder: Builder) -> str | None:
+    """Give each loop a count of its own, and see whether the compiler attaches it to that loop."""
+    counts = {loop.start: _PROBE + number for number, loop in enumerate(loops)}
+    try:
+        cycles = _as_written(builder, counts)
+    except ToolError as error:
+        if any(at.file != MAIN for at in counts) and "to follow '#pragma" not in str(error):
+            return "is in a header that does not compile when copied into the source"
+        return "takes no pragma where it stands, as inside a macro"
+    for start, count in counts.items():
+        if {each.hints.get("llvm.loop.unroll.count") for each in cycles if each.start == start} != {str(count)}:
+            return "takes no pragma where it stands, as inside a macro"
+    return None
+
+
+def _probed(loops: list[Loop], builder: Builder) -> list[Loop]:
+    directed = {each.start for each in _as_written(builder, {}) if any(".unroll." in hint for hint in each.hints)}
+    loops = [
+        replace(each, skipped="has an unroll pragma already") if each.start in directed else each for each in loops
+    ]
+    if _obstacle([loop for loop in loops if not loop.skipped], builder) is None:
+        return loops
+    return [loop if loop.skipped else replace(loop, skipped=_obstacle([loop], builder)) for loop in loops]

@@ -1,0 +1,147 @@
+"""A C program with all that it needs to be built and run, and how a file, a folder or a manifest lists programs."""
+
+import hashlib
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from selftaught.errors import UserError, did_you_mean
+from selftaught.yaml_files import read_yaml
+
+BUNDLED = Path(__file__).parent / "programs"
+MANIFEST = "programs.yaml"
+SPLITS = ("train", "validation", "test")
+STREAMS = ("stdout", "stderr")
+_KEYS = ("source", "name", "split", "flags", "sources", "driver", "args", "stdin", "cwd", "compare", "ignore")
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    source: Path
+    folder: Path
+    """Relative paths among the flags start here."""
+    cwd: Path
+    flags: tuple[str, ...] = ()
+    """With any further sources, as on a compiler's command line."""
+    args: tuple[str, ...] = ()
+    stdin: Path | None = None
+    compare: tuple[str, ...] = STREAMS
+    """Streams, and files that the program writes."""
+    ignore: str | None = None
+    """Lines of output that match this regular expression are not compared."""
+
+    def __post_init__(self) -> None:
+        for kind, path in (("source", self.source), ("stdin", self.stdin)):
+            if path is not None and not os.path.isfile(path):
+                raise UserError(f"The {kind} {path} is not a file.")
+        if not os.path.isdir(self.cwd):
+            raise UserError(f"The working directory {self.cwd} is not a folder.")
+        if not self.compare:
+            raise UserError("compare must name stdout, stderr or a file that the program writes.")
+        try:
+            re.compile((self.ignore or "").encode())
+        except re.error as error:
+            raise UserError(f"ignore is not a regular expression: {error}.") from error
+
+
+def words_of(value: Any, key: str) -> tuple[str, ...]:
+    """A list's items, or a string split as a shell would split it, with nothing expanded."""
+    items = [] if value is None else value if isinstance(value, list | tuple) else [value]
+    if any(isinstance(item, dict | list) or "\0" in str(item) for item in items):
+        raise UserError(f"{key} must be a string or a list of strings.")
+    try:
+        return tuple(shlex.split(value) if isinstance(value, str) else map(str, items))
+    except ValueError as error:
+        raise UserError(f"{key} cannot be split into words: {error}.") from error
+
+
+def program_of(entry: Mapping[str, Any], folder: Path) -> Program:
+    """From a manifest's entry, whose paths start at `folder`."""
+    for key in entry:
+        if key not in _KEYS:
+            raise UserError(f"A program has no setting {key!r}. {did_you_mean(str(key), _KEYS)}".rstrip())
+    given = {key: value for key, value in entry.items() if value is not None}
+    for key in ("source", "name", "driver", "stdin", "cwd", "ignore"):
+        if not isinstance(given.get(key, ""), str) or "\0" in given.get(key, ""):
+            raise UserError(f"{key} must be a string.")
+    if "source" not in given:
+        raise UserError("A program needs a source.")
+
+    def path(name: str) -> Path:
+        return Path(os.path.abspath(folder / os.path.expanduser(name)))
+
+    further = [*words_of(given.get("sources"), "sources"), *filter(None, [given.get("driver")])]
+    return Program(
+        given.get("name", given["source"].removesuffix(".c")),
+        path(given["source"]),
+        path("."),
+        path(given.get("cwd", ".")),
+        (*(str(path(each)) for each in further), *words_of(given.get("flags"), "flags")),
+        words_of(given.get("args"), "args"),
+        path(given["stdin"]) if "stdin" in given else None,
+        words_of(given.get("compare", STREAMS), "compare"),
+        given.get("ignore"),
+    )
+
+
+def read_programs(where: str | Path | None) -> dict[str, list[Program]]:
+    """The programs of each split. None gives the bundled ones."""
+    path = BUNDLED if where is None else Path(where).expanduser()
+    if os.path.isfile(path / MANIFEST):
+        path /= MANIFEST
+    if os.path.isdir(path):
+        listed = _in_folder(path)
+    elif not os.path.isfile(path):
+        raise UserError(f"There is no C file, folder or manifest at {path}.")
+    elif path.suffix.lower() in (".yaml", ".yml"):
+        listed = _in_manifest(path)
+    else:
+        listed = [(program_of({"source": f"./{path.name}", "name": path.stem}, path.parent), None)]
+    if not listed:
+        raise UserError(f"{path} holds no C program.")
+    names = [program.name for program, _ in listed]
+    if len(set(names)) < len(names):
+        raise UserError(f"{path} has two programs named {max(names, key=names.count)}. Give each a name of its own.")
+    return _split(listed)
+
+
+def _in_folder(folder: Path) -> list[tuple[Program, str | None]]:
+    listed = []
+    for path in sorted(folder.rglob("*.c")):
+        parts = path.relative_to(folder).with_suffix("").parts
+        if not any(part.startswith(".") for part in parts) and not path.is_dir():
+            split = parts[0] if len(parts) > 1 and parts[0] in SPLITS else None
+            name = "/".join(parts[split is not None :])
+            listed.append((program_of({"source": f"./{path.name}", "name": name}, path.parent), split))
+    return listed
+
+
+def _in_manifest(path: Path) -> list[tuple[Program, str | None]]:
+    entries, listed = read_yaml(path) or [], []
+    if not isinstance(entries, list):
+        raise UserError(f"{path} must be a list of programs, each with a source.")
+    for number, entry in enumerate(entries, start=1):
+        entry = entry if isinstance(entry, dict) else {"source": entry}
+        try:
+            if entry.get("split") not in (None, *SPLITS):
+                raise UserError(f"split must be one of {', '.join(SPLITS)}.")
+            listed.append((program_of(entry, path.parent), entry.get("split")))
+        except UserError as error:
+            raise UserError(f"{path}, program {number}: {error}") from None
+    return listed
+
+
+def _split(listed: list[tuple[Program, str | None]]) -> dict[str, list[Program]]:
+    """Where no program names a split, a sixth validate and a sixth test. Fewer than three serve in every split."""
+    if any(split for _, split in listed):
+        return {name: [program for program, split in listed if (split or "train") == name] for name in SPLITS}
+    programs = sorted((each for each, _ in listed), key=lambda each: hashlib.sha256(os.fsencode(each.name)).digest())
+    if len(programs) < 3:
+        return dict.fromkeys(SPLITS, programs)
+    held = max(1, len(programs) // 6)
+    return {"train": programs[2 * held :], "validation": programs[held : 2 * held], "test": programs[:held]}

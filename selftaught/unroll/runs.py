@@ -1,0 +1,108 @@
+"""Runs versions of one program, and holds each to the baseline's output and exit status."""
+
+import os
+import random
+import re
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from selftaught.errors import UserError
+from selftaught.unroll import processes
+from selftaught.unroll.processes import Ran
+from selftaught.unroll.program_files import STREAMS, Program
+from selftaught.unroll.store import digest_of
+from selftaught.unroll.toolchain import Toolchain
+
+_OWN_TIME = re.compile(rb"selftaught-seconds (\d*\.?\d+(?:[eE][-+]?\d+)?)\s*\Z")
+_WHICH_OUTPUT = (
+    "If it prints its own timing, say which output to compare: `compare` takes stdout, stderr or files that it writes, "
+    "and `ignore` a pattern for lines to leave out."
+)
+
+
+class WrongRunError(UserError):
+    """The message completes "It ..."."""
+
+
+class Runner:
+    def __init__(self, program: Program, toolchain: Toolchain, baseline: Path) -> None:
+        self.program, self.toolchain = program, toolchain
+        self._files = {name: program.cwd / name for name in program.compare if name not in STREAMS}
+        try:
+            with processes.alone():
+                began = time.monotonic()  # a runner's own figure leaves out its overhead
+                self.first, self._expected = self._outcome(baseline, toolchain.settings.timeout)
+        except WrongRunError as error:
+            hint = " Give it a smaller input, or raise the timeout." * ("did not end" in str(error))
+            raise UserError(f"Before any tuning, {program.source} {error}.{hint}") from None
+        self.limit = 10 * (time.monotonic() - began) + 5
+        """The seconds that any later run may take."""
+        self.require_steady(baseline)
+        named = [path for word in program.args if os.path.isfile(path := program.cwd / word)]
+        sizes = [path.stat().st_size for path in named]
+        self.inputs = digest_of(program.args, program.stdin, sizes, self._expected)
+        """Any other input that matters shows in the outputs."""
+
+    def require_steady(self, baseline: Path) -> None:
+        try:
+            self.interleave([baseline], 1)
+        except WrongRunError as error:
+            raise self.unsteady(error) from None
+
+    def unsteady(self, error: WrongRunError) -> UserError:
+        return UserError(f"{self.program.source} varies between runs: run again as it is, it {error}. {_WHICH_OUTPUT}")
+
+    def start(self, executable: Path, seconds: float) -> Ran:
+        """Call this inside `processes.alone`."""
+        program, launcher = self.program, self.toolchain.launcher
+        if not launcher:
+            return processes.run(["./program", *program.args], program.cwd, seconds, program.stdin, executable)
+        (link := executable.with_name("program")).unlink(missing_ok=True)  # every version sees the same argv[0]
+        os.link(executable, link)
+        ran = processes.run([*launcher, link, *program.args], program.cwd, seconds, program.stdin)
+        if (own := _OWN_TIME.search(ran.stderr)) and float(own[1]) > 0:
+            return ran._replace(stderr=ran.stderr[: own.start()], seconds=float(own[1]))
+        return ran
+
+    def _outcome(self, executable: Path, seconds: float) -> tuple[Ran, dict[str, str]]:
+        # An old date shows whether the run writes the file, without removing one that the user named by mistake.
+        dates = {path: path.stat() for path in self._files.values() if path.is_file()}
+        for path in dates:
+            with suppress(OSError):
+                os.utime(path, (0, 0))
+        try:
+            ran = self.start(executable, seconds)
+        finally:
+            unwritten = [path for path in self._files.values() if not path.is_file() or not path.stat().st_mtime]
+            for path in dates.keys() & unwritten:
+                with suppress(OSError):
+                    os.utime(path, ns=(dates[path].st_atime_ns, dates[path].st_mtime_ns))
+        if ran.failure or unwritten:
+            raise WrongRunError(ran.failure or f"did not write {unwritten[0]}")
+        outcome = {"exit status": str(ran.status)}
+        for name in self.program.compare:
+            output = self._files[name].read_bytes() if name in self._files else getattr(ran, name)
+            if self.program.ignore:
+                pattern = re.compile(self.program.ignore.encode())
+                output = b"\n".join(line for line in output.splitlines() if not pattern.search(line))
+            outcome[name] = digest_of(output)
+        return ran, outcome
+
+    def checked(self, executable: Path) -> float:
+        """The seconds of one run. Call this inside `processes.alone`."""
+        ran, outcome = self._outcome(executable, self.limit)
+        if differing := [name for name, digest in self._expected.items() if outcome[name] != digest]:
+            raise WrongRunError(f"gave a different {' and '.join(differing)}")
+        return ran.seconds
+
+    def interleave(self, executables: Sequence[Path], rounds: int) -> list[list[float]]:
+        """Seconds, [rounds, executables]. Each round has a random order, and one more before them warms up."""
+        order, times = list(range(len(executables))), []
+        with processes.alone():
+            for _ in range(rounds + 1):
+                random.SystemRandom().shuffle(order)
+                seconds = {place: self.checked(executables[place]) for place in order}
+                times.append([seconds[place] for place in sorted(order)])
+        return times[1:]

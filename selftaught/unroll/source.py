@@ -1,0 +1,135 @@
+"""A program's text, and the same text with pragmas. It is kept as bytes, so that all else stays as it was saved."""
+
+import codecs
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from selftaught.errors import UserError
+from selftaught.text_files import encoding_of
+
+MAIN = "selftaught-source.c"
+"""The compiler sees a copy of the source under this name, so that no result depends on the real one."""
+SIZE_LIMIT = 32 * 2**20
+FACTORS = (0, 1, 2, 4, 8, 16)
+"""What each action asks for: 0 leaves the loop to the compiler, and 1 forbids unrolling."""
+_MARKER = re.compile(rb'^# (\d+) "(.*)" ([12])\b', re.MULTILINE)
+_ESCAPE = re.compile(rb"\\([0-7]{3}|.)")
+_ONCE = re.compile(rb"\s*#\s*pragma\s+once\b")
+_QUOTED_INCLUDE = re.compile(rb'^(\s*#\s*include\s*")([^"]+)')
+
+
+class Position(NamedTuple):
+    file: str
+    """`MAIN`, or a header's absolute path."""
+    line: int
+    column: int
+
+
+def located(name: str, folder: Path) -> str:
+    """A file as the compiler names it, in the form that a `Position` has."""
+    return MAIN if os.path.basename(name) == MAIN else os.path.normpath(folder / name)
+
+
+def read_source(path: Path) -> bytes:
+    """The file as it is, except that UTF-16 and UTF-32, which no C compiler reads, become UTF-8."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(SIZE_LIMIT + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(content) > SIZE_LIMIT:
+        raise UserError(f"{path} is too large: the limit is {SIZE_LIMIT // 2**20} MiB.")
+    if (encoding := encoding_of(content)) is None:
+        raise UserError(f"{path} is a binary file, not C source.")
+    try:
+        return content if encoding.startswith("utf-8") else content.decode(encoding).encode()
+    except UnicodeError as error:
+        raise UserError(f"{path} is not valid {encoding.upper()}. Save it as UTF-8.") from error
+
+
+@dataclass
+class _Inclusion:
+    file: str
+    children: dict[int, "_Inclusion"] = field(default_factory=dict)
+    """By the line of the directive."""
+
+    def files(self) -> set[str]:
+        return {self.file}.union(*(child.files() for child in self.children.values()))
+
+
+def line_directive(number: int, file: str) -> bytes:
+    name = re.sub(rb"[^ -~]|[\"\\?]", lambda match: b"\\%03o" % match[0][0], os.fsencode(file))
+    return b'#line %d "%s"\n' % (number, name)
+
+
+def _unescaped(match: re.Match[bytes]) -> bytes:
+    return bytes([int(match[1], 8)]) if len(match[1]) == 3 else {b"n": b"\n", b"t": b"\t"}.get(match[1], match[1])
+
+
+class Source:
+    """The preprocessor's output tells which directive brought in which header."""
+
+    def __init__(self, path: Path, text: bytes, preprocessed: bytes, folder: Path) -> None:
+        self.path, self.text = path, text
+        stack = [_Inclusion(MAIN)]
+        for number, name, flag in _MARKER.findall(preprocessed):
+            if flag == b"1":
+                stack.append(_Inclusion(located(os.fsdecode(_ESCAPE.sub(_unescaped, name)), folder)))
+            elif len(stack) > 1 and os.path.isfile((child := stack.pop()).file):  # not <built-in>
+                stack[-1].children[int(number) - 1] = child
+        self._root = stack[0]
+        self.headers = sorted(self._root.files() - {MAIN})
+
+    def with_pragmas(self, factors: Mapping[Position, int], numbered: bool) -> bytes:
+        """The source with a pragma before each loop. A header that gets one is copied in where it was included.
+
+        `numbered` adds `#line` directives, by which everything keeps the position that it had.
+        """
+        text = b"".join(self._render(self._root, {at: factor for at, factor in factors.items() if factor}, numbered))
+        return text if numbered or not self.text.startswith(codecs.BOM_UTF8) else codecs.BOM_UTF8 + text
+
+    def _render(self, node: _Inclusion, factors: Mapping[Position, int], numbered: bool) -> list[bytes]:
+        text = self.text if node.file == MAIN else read_source(Path(node.file))
+        lines = text.removeprefix(codecs.BOM_UTF8).splitlines(keepends=True)
+        newline = b"\r\n" if b"\r\n" in self.text else b"\n"
+        changed = {at.file for at in factors}
+        here: dict[int, list[Position]] = {}
+        for at in sorted(at for at in factors if at.file == node.file):
+            here.setdefault(at.line, []).append(at)
+
+        def mark(number: int) -> bytes:
+            return line_directive(number, node.file) if numbered else b""
+
+        parts = [mark(1)]
+        for number, line in enumerate(lines, start=1):
+            if (child := node.children.get(number)) and child.files() & changed:
+                name = re.sub(rb"[^\w.+-]", b"_", os.fsencode(os.path.basename(child.file)))
+                parts += [b"/* A copy of %s, with unroll pragmas. */" % name, newline]
+                parts += [*self._render(child, factors, numbered), newline]
+                parts += [b"/* End of %s. */" % name, newline, mark(number + 1)]
+                continue
+            if node.file != MAIN:
+                line = newline if _ONCE.match(line) else self._repointed(line, node.file)
+            indent, done = line[: len(line) - len(line.lstrip())], 0
+            for at in here.get(number, []):
+                if line[done : at.column - 1].strip():
+                    parts += [line[done : at.column - 1].rstrip(), newline]
+                option = b"unroll(disable)" if factors[at] == 1 else b"unroll_count(%d)" % factors[at]
+                parts += [indent, b"#pragma clang loop ", option, newline, mark(number)]
+                done = at.column - 1
+                parts.append(b" " * done if numbered else indent)
+            parts.append(line[done:])
+        return parts
+
+    def _repointed(self, line: bytes, header: str) -> bytes:
+        """A copied header no longer lies beside the files that it includes in quotes."""
+        match = _QUOTED_INCLUDE.match(line)
+        if not match or not os.path.isfile(beside := Path(header).parent / os.fsdecode(match[2])):
+            return line
+        return (
+            match[1] + os.fsencode(os.path.relpath(beside.resolve(), self.path.parent.resolve())) + line[match.end() :]
+        )

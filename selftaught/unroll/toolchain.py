@@ -1,0 +1,125 @@
+"""Finding clang and its companions, and sorting a user's flags."""
+
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from pathlib import Path
+
+from selftaught.errors import UserError
+from selftaught.unroll import processes
+from selftaught.unroll.program_files import Program, words_of
+from selftaught.unroll.settings import Settings
+
+OLDEST = 14
+TOOL_SECONDS = 600.0
+_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".s", ".S")
+_TAKE_A_VALUE = ("-include", "-imacros", "-D", "-U", "-I", "-L", "-isystem", "-iquote", "-Xclang", "-Xlinker")
+_REFUSED = {
+    r"-o.*|-c|-S|-E|-emit-llvm|-shared|-fsyntax-only|-MM?|-x.*": "the tuner compiles and links the program itself",
+    r"-O0": "unroll pragmas do nothing without optimisation",
+    r"-flto(=.*)?": "the compiler's remarks on each loop would be lost at link time",
+}
+# Two builds of one source must give the same code.
+_NO_CLOCK = ("-Wno-builtin-macro-redefined", '-D__DATE__="Jan  1 1970"', '-D__TIME__="00:00:00"', '-D__TIMESTAMP__=""')
+
+
+class ToolError(UserError):
+    """A compiler or a linker failed. The message is its own."""
+
+
+def call(command: Sequence[str | Path], cwd: Path) -> bytes:
+    with processes.working():
+        ran = processes.run(command, cwd, TOOL_SECONDS)
+    if ran.failure or ran.status:
+        said = ran.stderr.decode(errors="replace").strip().splitlines()
+        raise ToolError("\n".join(line[:500] for line in said[:30]) or f"{command[0]} {ran.failure or 'failed'}.")
+    return ran.stdout
+
+
+@lru_cache(256)
+def linker_of(command: tuple[str, ...], cwd: Path) -> Sequence[str]:
+    """What clang would run for a link, since starting clang takes as long as the link. Else the command itself."""
+    with processes.working():
+        ran = processes.run([*command, "-###"], cwd, TOOL_SECONDS)
+    jobs = [line for line in os.fsdecode(ran.stderr).splitlines() if line.startswith(' "')]
+    if ran.status or b"error:" in ran.stderr or len(jobs) != 1 or not re.fullmatch(r'(?: "[^"\\]*")+', jobs[0]):
+        return command
+    return re.findall(r' "([^"]*)"', jobs[0])
+
+
+@cache
+def _version_of(clang: str) -> str:
+    ran = processes.run([clang, "--version"], Path("/"), TOOL_SECONDS)
+    return ran.stdout.decode(errors="replace").partition("\n")[0]
+
+
+class Toolchain:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        names = ["clang", *(f"clang-{major}" for major in range(30, OLDEST - 1, -1))]
+        if settings.compiler:
+            names = [os.path.expanduser(settings.compiler)]
+        if (found := next(filter(None, map(shutil.which, names)), None)) is None:
+            package = names[0] if re.fullmatch(r"clang-\d+", names[0]) else "clang"
+            raise UserError(
+                f"The compiler {names[0]} is not installed, or not on PATH. On Debian or Ubuntu: "
+                f"apt install {package}. On macOS: xcode-select --install."
+            )
+        self.clang = os.path.abspath(found)
+        self.version = _version_of(self.clang)
+        if not (match := re.search(r"clang version (\d+)", self.version)) or int(match[1]) < OLDEST:
+            raise UserError(f"{found} is {self.version or 'no compiler'}; the tuner needs clang {OLDEST} or later.")
+        self.major = int(match[1])
+        self.target = [f"--target={settings.arch}"] * bool(settings.arch)
+        if settings.cpu:
+            self.target.append(f"{'-march' if settings.machine == 'x86_64' else '-mcpu'}={settings.cpu}")
+        self.flags = ["-O3", "-Qunused-arguments", "-fno-color-diagnostics", *_NO_CLOCK, *self.target]
+        self.launcher = self._launcher()
+        """What comes before a program's path on its command line."""
+
+    def _launcher(self) -> list[str]:
+        settings = self.settings
+        if words := words_of(settings.runner, "runner"):
+            if Path(words[0]).name.startswith("qemu-") and not settings.modelled:
+                raise UserError(
+                    "qemu's time says nothing of real hardware. Leave the runner out for a modelled reward."
+                )
+            if (found := shutil.which(os.path.expanduser(words[0]))) is None:
+                raise UserError(f"The runner {words[0]} is not a program on PATH.")
+            return [os.path.abspath(found), *words[1:]]
+        if not settings.foreign:
+            return []
+        qemu = f"qemu-{settings.machine}"
+        if (found := shutil.which(qemu) or shutil.which(f"{qemu}-static")) is None:
+            raise UserError(
+                f"Checking programs for {settings.arch} needs {qemu} (apt install qemu-user), or a runner. "
+                "arch is a target triple, such as aarch64-linux-gnu."
+            )
+        return [found]
+
+    def tool(self, name: str) -> str:
+        """One of LLVM's, of the compiler's version if there is one."""
+        for each in (str(Path(self.clang).resolve().with_name(name)), f"{name}-{self.major}", name):
+            if found := shutil.which(each):
+                return found
+        raise UserError(f"A modelled reward needs {name}. On Debian or Ubuntu: apt install llvm-{self.major}.")
+
+
+def split_flags(program: Program) -> tuple[list[str], list[Path]]:
+    """The flags, which serve for compiling and for linking, and the further sources."""
+    flags: list[str] = []
+    sources = []
+    for before, word in zip(("", *program.flags), program.flags, strict=False):
+        if before in _TAKE_A_VALUE:
+            flags.append(word)
+        elif reason := next((why for pattern, why in _REFUSED.items() if re.fullmatch(pattern, word)), None):
+            raise UserError(f"Leave out the flag {word}: {reason}.")
+        elif word.startswith("-") or not word.endswith(_SOURCES):
+            flags.append(word)
+        elif not os.path.isfile(path := program.folder / word):
+            raise UserError(f"The further source {path} is not a file.")
+        elif not path.samefile(program.source):  # `*.c` names it too
+            sources.append(path)
+    return flags, list(dict.fromkeys(sources))

@@ -1,0 +1,38 @@
+"""Reading users' YAML files."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from selftaught.errors import UserError
+from selftaught.text_files import read_text
+
+_VALUE_LIMIT = 100_000
+_DEPTH_LIMIT = 50
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        content = yaml.safe_load(read_text(path))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{path}, line {line}: invalid YAML ({error.problem}).") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{path} is not valid YAML, or is nested too deeply.") from error
+    _check_size(content, path)
+    return content
+
+
+def _check_size(content: Any, path: Path) -> None:
+    """YAML's aliases let a short file stand for a vast or endless one."""
+    pending = [(content, 0)]
+    for _ in range(_VALUE_LIMIT):
+        if not pending:
+            return
+        value, depth = pending.pop()
+        if depth > _DEPTH_LIMIT:
+            break
+        if isinstance(value, dict | list):
+            pending += [(each, depth + 1) for each in (value.values() if isinstance(value, dict) else value)]
+    raise UserError(f"{path} is too large: the limits are {_VALUE_LIMIT:,} values and {_DEPTH_LIMIT} levels.")
