@@ -7,5 +7,15 @@ from selftaught.callbacks.info_means import InfoMeans
 from selftaught.callbacks.preemption import Preemption
 from selftaught.callbacks.progress import Progress
 from selftaught.callbacks.throughput import Throughput
+from selftaught.callbacks.tracking import Tracking
 
-__all__ = ["DivergenceGuard", "EpisodeGif", "Evaluation", "InfoMeans", "Preemption", "Progress", "Throughput"]
+__all__ = [
+    "DivergenceGuard",
+    "EpisodeGif",
+    "Evaluation",
+    "InfoMeans",
+    "Preemption",
+    "Progress",
+    "Throughput",
+    "Tracking",
+]

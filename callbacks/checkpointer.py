@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, Timer
 
 from selftaught import checkpoints, loop
-from selftaught.errors import UserError
+from selftaught.errors import SaveError, UserError
 from selftaught.metrics_file import MetricsFile, Row
 from selftaught.protocols import HasMilestones
 
@@ -108,9 +108,16 @@ class Checkpointer(Checkpoint):
                 trainer.log_every_n_steps = trainer.limit_val_batches = 0  # type: ignore[attr-defined]
 
     def _save(self, trainer: Trainer, milestone: str | None) -> None:
-        trainer.save_checkpoint(self.folder.staging, weights_only=False)
-        if trainer.is_global_zero:
-            self.metrics.sync()
-            self.folder.publish(trainer.global_step, self.keep, milestone)
+        try:
+            trainer.save_checkpoint(self.folder.staging, weights_only=False)
+            if trainer.is_global_zero:
+                self.metrics.sync()
+                self.folder.publish(trainer.global_step, self.keep, milestone)
+        except OSError as error:
+            self.folder.discard_partial()
+            raise SaveError(
+                f"Cannot save step {trainer.global_step} in {self.folder.path}: {error.strerror or error}. "
+                f"Make room, and the same command resumes from step {self._saved_step}."
+            ) from error
         trainer.strategy.barrier()
         self._saved_step = trainer.global_step

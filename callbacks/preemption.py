@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a checkpoint and a clean exit."""
+"""Turns Ctrl-C, SIGTERM and SIGUSR1 into a checkpoint and a clean exit, and requeues a SLURM job."""
 
 import logging
 import signal
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from selftaught import loop
+from selftaught import loop, slurm
 from selftaught.protocols import KeepsRun
 
 log = logging.getLogger(__name__)
@@ -22,19 +22,25 @@ class Preempted(SystemExit):
 
 
 class Preemption(Callback):
-    """On SIGINT or SIGTERM to any rank, all ranks finish the same step, save, and exit with 128 + the signal.
+    """On SIGINT, SIGTERM or SIGUSR1 to any rank, all ranks finish the same step, save, and exit with 128 + the signal.
 
-    A second Ctrl-C stops at once, without saving. Outside a `RunDirectory` the checkpoint is `preempted.ckpt` in the
-    Trainer's `default_root_dir`.
+    Under SLURM, SIGUSR1 also requeues the job. A second Ctrl-C stops at once, without saving. Outside a `RunDirectory`
+    the checkpoint is `preempted.ckpt` in the Trainer's `default_root_dir`.
     """
 
     def __init__(self) -> None:
         self._received = 0
         self._received_at = 0.0
         self._agreed = 0
+        self._before: tuple[Any, Any] | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._received = self._agreed = 0
+        if stage == "fit" and threading.current_thread() is threading.main_thread():
+            # A handler keeps Lightning's away, which saves in mid-step. SLURM signals every process of a job, so the
+            # signal is blocked as well: workers and compilers inherit that, and live until the step is over.
+            handler = signal.signal(signal.SIGUSR1, self._note)
+            self._before = handler, signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.on_train_start(trainer, pl_module)
@@ -55,7 +61,10 @@ class Preemption(Callback):
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         if not loop.ends_step(trainer):
             return
-        self._agreed = int(loop.gather(trainer, torch.tensor([self._received])).max())
+        received = self._received or signal.SIGUSR1 * (signal.SIGUSR1 in signal.sigpending())
+        self._agreed = int(loop.gather(trainer, torch.tensor([received])).max())
+        if self._agreed == signal.SIGUSR1 and loop.finished(trainer):  # there is nothing to come back for
+            self._agreed = 0
         if not self._agreed:
             return
         if trainer.is_global_zero:
@@ -64,7 +73,24 @@ class Preemption(Callback):
         if not any(isinstance(callback, KeepsRun) for callback in trainer.callbacks):  # type: ignore[attr-defined]
             trainer.save_checkpoint(Path(trainer.default_root_dir) / "preempted.ckpt", weights_only=False)
 
+    def on_exception(self, *args: Any) -> None:
+        self._restore()
+
+    def _restore(self) -> None:
+        if self._before is not None:
+            (handler, mask), self._before = self._before, None
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # which drops one that is pending
+            signal.signal(signal.SIGUSR1, handler or signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._agreed:
-            # Lightning answers a child's non-zero status by killing its parent, whose status is the one that counts.
-            raise Preempted(128 + self._agreed if trainer.local_rank == 0 else 0)
+        self._restore()
+        if not self._agreed:
+            return
+        for logger in trainer.loggers:  # Lightning would report a failure
+            logger.finalize("success")
+        if (job := slurm.job()) and self._agreed == signal.SIGUSR1 and trainer.is_global_zero:
+            slurm.requeue(job)
+        # Launchers answer one rank's non-zero status by killing the first, whose status is the one that counts.
+        first = trainer.is_global_zero if job else trainer.local_rank == 0
+        raise Preempted(128 + self._agreed if first else 0)

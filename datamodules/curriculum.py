@@ -13,6 +13,7 @@ from selftaught import loop
 from selftaught.console import printable
 from selftaught.datamodules.experience import Experience
 from selftaught.errors import UserError, require_at_least
+from selftaught.exhibits import Exhibit, Table
 from selftaught.language.batches import IGNORED, HeldOutBatches, Reader, TextBatch
 from selftaught.language.corpus import Corpus
 from selftaught.language.holdout import Holdout
@@ -262,6 +263,11 @@ class Curriculum(Experience):
             **{f"topic_loss/{name}": loss for name, loss in losses.items() if np.isfinite(loss)},
             **{f"replay/{name}": value for name, value in (self.replay.statistics() if self.replay else {}).items()},
         }
+
+    def exhibits(self, scratch: Path) -> dict[str, Exhibit]:
+        weights, losses = self.sampler.by_name(self.sampler.weights()), self.sampler.by_name(self.sampler.losses)
+        rows = [[name, weight, losses[name] if np.isfinite(losses[name]) else None] for name, weight in weights.items()]
+        return {"topic_mixture": Table(["topic", "weight", "loss"], rows)}
 
     # Held-out data
 

@@ -1,7 +1,7 @@
 """Rollouts of the current policy in any Gymnasium environment, served as minibatches."""
 
 import logging
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ import torch
 from selftaught import loop
 from selftaught.datamodules.experience import Experience, Once
 from selftaught.errors import UserError, require_at_least, require_fraction
+from selftaught.exhibits import Exhibit
 from selftaught.rl.collector import Collector, tensors_of
 from selftaught.rl.environment_state import restored, storable
 from selftaught.rl.environments import Batched, Environments, InProcess, View
@@ -302,6 +303,11 @@ class Rollouts(Experience):
     def record(self, path: Path, max_steps: int | None = None) -> Recording:
         with self._acting() as self._policy:
             return record_episode(self.recipe, self._play, VALIDATION_SEED, max_steps or self.record_steps, path)
+
+    def exhibits(self, scratch: Path) -> dict[str, Exhibit]:
+        with suppress(UserError):  # not every environment can be drawn
+            return {"episode": self.record(scratch / "episode.gif").path} if self.attached.is_global_zero else {}
+        return {}
 
     def val_dataloader(self) -> Once:
         return Once(self.evaluate)

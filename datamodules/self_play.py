@@ -18,6 +18,7 @@ import torch
 from selftaught import loop
 from selftaught.datamodules.experience import Experience, Once
 from selftaught.errors import UserError, require_at_least, require_fraction
+from selftaught.exhibits import Exhibit, Table
 from selftaught.reasoning import measuring, problem_files, records, releases, scoring
 from selftaught.reasoning.objective import AnswerBatch, Group
 from selftaught.reasoning.problem_files import Entry
@@ -164,6 +165,7 @@ class SelfPlay(Experience):
         self._steps = self._served = 0
         self._trained_on: list[str] = []
         self._digest = ""
+        self._answers: list[dict[str, Any]] = []
 
     # Problems
 
@@ -248,6 +250,15 @@ class SelfPlay(Experience):
     def consumed(self) -> dict[str, int]:
         return {"tokens": self._round.tokens}
 
+    @property
+    def position(self) -> dict[str, float]:
+        return {"rounds_done": self.progress * self.rounds}
+
+    def exhibits(self, scratch: Path) -> dict[str, Exhibit]:
+        """Up to 200 of the latest rollout's answers, evenly spaced. A resumed run has none until its next."""
+        shown = self._answers[:: -(-len(self._answers) // 200) or 1]
+        return {"answers": Table(list(shown[0]), [list(row.values()) for row in shown])} if shown else {}
+
     def next_batch(self, rng: np.random.Generator) -> AnswerBatch:
         trainer = self.attached
         if self._between_rollouts:
@@ -272,6 +283,7 @@ class SelfPlay(Experience):
                 records.set_aside_after(self.run_dir, self._round.number)
             self._round = play.begin(self._round, self._entries, self._stored_tasks)
         self._groups = play.bench.model.estimate(play.roll_out(self._round), self.plan.temperature)
+        self._answers = play.answers
         # A rollout that can teach nothing still takes an empty step, so that it is logged, saved and can be stopped.
         self._steps, self._served = max(1, math.ceil(len(self._groups) / self.batch_size)), 0
 

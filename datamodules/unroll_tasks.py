@@ -2,6 +2,7 @@
 
 import logging
 import math
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -9,13 +10,15 @@ import numpy as np
 from selftaught.console import Meter
 from selftaught.datamodules.meta_tasks import MetaTasks
 from selftaught.errors import UserError
+from selftaught.exhibits import Exhibit, Table
 from selftaught.rl.policy import Policy
 from selftaught.rl.recipe import EnvRecipe
 from selftaught.unroll.env import subjects_of
 from selftaught.unroll.program_files import read_programs
 from selftaught.unroll.runs import WrongRunError
-from selftaught.unroll.search import Search, Task, first_choice
+from selftaught.unroll.search import Search, Task, first_choice, log_probs_of
 from selftaught.unroll.settings import Settings
+from selftaught.unroll.source import ACTION_NAMES
 from selftaught.unroll.store import digest_of
 from selftaught.unroll.subject import PENALTY, Choice, Subject
 
@@ -87,6 +90,16 @@ class UnrollTasks(MetaTasks):
     def fingerprint(self, task: EnvRecipe) -> str:
         subject = _subject_of(task)
         return digest_of(subject.builder.source.text, subject.program.args, subject.program.stdin)
+
+    def exhibits(self, scratch: Path) -> dict[str, Exhibit]:
+        """The starting policy's likeliest factor for each training loop. Nothing is compiled or measured for it."""
+        rows: list[list[str | float | None]] = []
+        with self._learner.acting() as policy:
+            for name, subject in ((name, _subject_of(task)) for name, task in self.tasks_of("train").items()):
+                for loop, odds in zip(subject.loops, np.exp(log_probs_of(policy, subject)), strict=True):
+                    choice = ACTION_NAMES[odds.argmax()], float(odds.max())
+                    rows.append([name, subject.place(loop), loop.share, loop.features["trips"], *choice])
+        return {"unroll_choices": Table(["program", "loop", "share", "trips", "factor", "probability"], rows)}
 
     def trial(self, task: EnvRecipe, seed: int) -> tuple[Policy, dict[str, float]]:
         """The policy's choice before and after, and the best one measured on the way; all three are timed afresh.

@@ -14,6 +14,7 @@ from torch import nn
 
 from selftaught import checkpoints, loop
 from selftaught.errors import UserError, require_at_least, require_betas, require_fraction
+from selftaught.exhibits import Exhibit, Table
 from selftaught.language.batches import IGNORED, TextBatch, TextSource
 from selftaught.language.export import export_network
 from selftaught.language.generation import continue_text
@@ -178,6 +179,19 @@ class LanguageModel(LightningModule):
             temperature=self.temperature,
             top_k=self.top_k,
         )
+
+    def exhibits(self, scratch: Path) -> dict[str, Exhibit]:
+        training, prompt = self.network.training, self.source.prompt
+        self.network.eval()
+        # All ranks draw the same sample, so they make the same passes through the network.
+        with torch.random.fork_rng([]), self.trainer.precision_plugin.forward_context():
+            torch.default_generator.manual_seed(self.global_step)
+            text = self.generate(prompt or "\n" * (self.tokenizer.end_id is None))
+        self.network.train(training)
+        return {"samples": Table(["step", "text"], [[self.global_step, text]])}
+
+    def download(self) -> None:
+        self.architecture.download()
 
     def export(self, folder: str | Path) -> None:
         """Write the network and its tokenizer to a new folder, in Hugging Face's format."""

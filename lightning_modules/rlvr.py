@@ -17,6 +17,7 @@ from torch import Tensor
 
 from selftaught import checkpoints, loop
 from selftaught.errors import UserError, require_at_least, require_betas, require_fraction
+from selftaught.language import hub
 from selftaught.reasoning import advantages
 from selftaught.reasoning.advantages import Rewarded
 from selftaught.reasoning.generation import Batched, Completion, Generator, Request
@@ -87,6 +88,8 @@ class RLVR(LightningModule):
         require_fraction(gae_lambda=gae_lambda)
         require_betas(betas)
         self._build = lambda: Policy(name, revision, lora, estimator == "ppo", gradient_checkpointing, share_prefixes)
+        self.name = name
+        self.revision = revision
         self.lora = lora
         self.estimator = estimator
         self.lr = lr
@@ -193,6 +196,10 @@ class RLVR(LightningModule):
 
     def predict_step(self, batch: str, batch_idx: int) -> str:
         return batch
+
+    def download(self) -> None:
+        hub.download(self.name, self.revision)
+        hub.from_pretrained("AutoTokenizer", self.name, revision=self.revision)
 
     def export(self, folder: str | Path) -> None:
         """Write a new folder that `transformers` loads, with any adapters merged and without the critic."""

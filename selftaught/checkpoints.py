@@ -150,11 +150,14 @@ class CheckpointFolder:
             except OSError:  # some mounted stores have no links
                 shutil.copyfile(path, temporary)
 
+    def discard_partial(self) -> None:
+        for leftover in self.path.glob("*.partial"):
+            _remove(leftover)
+
     def rewind(self, step: int, source: Path | None = None) -> None:
         """Set aside checkpoints after `step`, which belong to a course that the run has left. `source` holds `step`."""
         self.path.mkdir(parents=True, exist_ok=True)
-        for leftover in self.path.glob("*.partial"):
-            _remove(leftover)
+        self.discard_partial()
         if step and source is not None and source.is_file() and step not in self.by_step():
             _link_or_copy(source.resolve(), self._path_of(step))  # or a kill would now find nothing to resume
         rounds = [(_step_of(path), path) for path in self.path.glob("round-*.ckpt")]

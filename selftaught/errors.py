@@ -17,6 +17,10 @@ class WorkerError(RuntimeError):
     """A worker process failed. The message holds its traceback or its exit status."""
 
 
+class SaveError(RuntimeError):
+    """A checkpoint could not be written. Those before it are untouched."""
+
+
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that suggests the nearest known name, or nothing if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)

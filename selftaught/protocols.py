@@ -27,6 +27,23 @@ class Counted(Protocol):
 
 
 @runtime_checkable
+class Placed(Protocol):
+    """A DataModule whose charts have another axis than the first unit that it counts."""
+
+    @property
+    def position(self) -> dict[str, float]:
+        """The axis's name, and where the run is on it."""
+
+
+@runtime_checkable
+class Downloads(Protocol):
+    """A module that needs files from the network."""
+
+    def download(self) -> None:
+        """Put them in the cache."""
+
+
+@runtime_checkable
 class KeepsRun(Protocol):
     """The callback that knows the run's directory."""
 

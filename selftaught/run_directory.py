@@ -4,16 +4,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
 from selftaught import loop
-from selftaught.callbacks import DivergenceGuard, Preemption, Progress, Throughput
+from selftaught.callbacks import DivergenceGuard, Preemption, Progress, Throughput, Tracking
 from selftaught.callbacks.checkpointer import Checkpointer
 from selftaught.callbacks.results import Results
 from selftaught.checkpoints import CheckpointFolder
 from selftaught.errors import UserError, require_at_least
+from selftaught.locks import Lock
 from selftaught.metrics_file import MetricsFile
 
 TRAINER_DEFAULTS: dict[str, Any] = {
@@ -45,7 +46,7 @@ class RunDirectory:
         self.path = Path(path).expanduser()
         self._every_n_train_steps = every_n_train_steps
         self._keep = keep
-        self._lock = FileLock(self.path / ".lock", thread_local=False)
+        self._lock = Lock(self.path / ".lock")
 
     def checkpoint(self) -> Path | None:
         """The newest checkpoint that opens, or None for a new run."""
@@ -58,6 +59,9 @@ class RunDirectory:
         """
         given = _as_list(arguments.pop("callbacks", None))
         defaults: list[Callback] = [DivergenceGuard(), Throughput(), Preemption()]
+        trackers = _as_list(arguments.pop("logger", None))
+        if any(isinstance(each, WandbLogger | TensorBoardLogger) for each in trackers):
+            defaults.append(Tracking())
         callbacks = given + [each for each in defaults if not any(isinstance(other, type(each)) for other in given)]
         callbacks.sort(key=lambda callback: not isinstance(callback, DivergenceGuard))  # before any that may save
         if arguments.get("enable_progress_bar") is not False and not any(isinstance(c, ProgressBar) for c in given):
@@ -70,14 +74,13 @@ class RunDirectory:
             Results(self.path / "test.json"),
             Checkpointer(metrics, self._every_n_train_steps, self._keep),
         ]
-        loggers = [metrics, *_as_list(arguments.pop("logger", None))]
         if arguments.get("default_root_dir") is not None:
             raise UserError("The run directory is the Trainer's default_root_dir; set run_dir instead.")
         require_at_least(1, accumulate_grad_batches=arguments.get("accumulate_grad_batches"))
         arguments = TRAINER_DEFAULTS | arguments | {"default_root_dir": self.path}
         if isinstance(arguments.get("val_check_interval"), float) and arguments["check_val_every_n_epoch"] is None:
             arguments["check_val_every_n_epoch"] = 1  # Lightning takes a fraction only of an epoch
-        trainer = Trainer(callbacks=callbacks, logger=loggers, **arguments)
+        trainer = Trainer(callbacks=callbacks, logger=[metrics, *trackers], **arguments)
         loop.require_stoppable(trainer)
         if loop.trains_in_copies(trainer):
             raise UserError("Strategies that spawn or fork cannot save on a signal or hold a run's lock. Use ddp.")
@@ -91,10 +94,8 @@ class RunDirectory:
                 raise UserError(f"{self.path} is not a run directory, and its {name} would be lost. Choose another.")
         try:
             checkpoints.mkdir(parents=True, exist_ok=True)
-            if not self._lock.is_locked:
-                self._lock.acquire(timeout=2)
-        except Timeout as error:
-            raise UserError(f"Another job is training in {self.path}. Stop it, or choose another directory.") from error
+            if not self._lock.acquire(seconds=2):
+                raise UserError(f"Another job is training in {self.path}. Stop it, or choose another directory.")
         except OSError as error:
             raise UserError(f"Cannot use {self.path} as a run directory: {error.strerror}.") from error
 

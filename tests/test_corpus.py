@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -18,6 +17,7 @@ from selftaught.language.corpus import Corpus
 from selftaught.language.holdout import Holdout
 from selftaught.language.token_cache import TokenCache
 from selftaught.language.tokenizer_training import train_bpe, train_characters
+from selftaught.locks import Lock
 
 HOLDOUT = Holdout(0.1, 0.1)
 CHARACTERS = train_characters([], 300)
@@ -147,12 +147,14 @@ def test_tokenising_goes_on_where_it_stopped_and_mends_damaged_entries(tokenised
 
 def test_a_process_waits_for_the_one_that_is_tokenising(tokenised):
     corpus = Corpus(write("a.jsonl", numbered(20)), HOLDOUT)
-    with FileLock(corpus.cache / "locks" / survey.digest(str(corpus.root))):
-        waiting = threading.Thread(target=corpus.streams, args=[CHARACTERS])
-        waiting.start()
-        waiting.join(0.5)
-        assert waiting.is_alive()
-        assert not tokenised
+    lock = Lock(corpus.cache / "locks" / survey.digest(str(corpus.root)))
+    assert lock.acquire()
+    waiting = threading.Thread(target=corpus.streams, args=[CHARACTERS])
+    waiting.start()
+    waiting.join(0.5)
+    assert waiting.is_alive()
+    assert not tokenised
+    lock.release()
     waiting.join()
     assert tokenised
 

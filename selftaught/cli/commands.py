@@ -1,4 +1,4 @@
-"""fit, validate, test, predict and export."""
+"""prepare, fit, validate, test, predict and export."""
 
 import argparse
 import contextlib
@@ -23,7 +23,8 @@ from selftaught.cli.parser import Parsed
 from selftaught.cli.ranks import is_first_rank, started_with_others
 from selftaught.console import printable
 from selftaught.errors import UserError
-from selftaught.protocols import Budgeted
+from selftaught.protocols import Budgeted, Downloads
+from selftaught.storage import cache_root
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def run(command: str, arguments: list[str]) -> None:
     for layer in layers:
         given.run_dir = given.run_dir or layer.get("run_dir")
     try:
-        (_fit if command == "fit" else _evaluate)(command, given, layers, flags)
+        {"fit": _fit, "prepare": _fetch}.get(command, _evaluate)(command, given, layers, flags)
     except MisconfigurationException as error:
         raise UserError(str(error)) from error
     except SIGTERMException:  # outside training; Lightning's own exit status would be 0
@@ -51,6 +52,7 @@ def _quieten_lightning() -> None:
     for message in (
         ".*isinstance\\(treespec, LeafSpec\\)",  # Lightning's use of torch
         ".*does not have many workers",  # workers would read ahead of the feedback
+        ".*`srun` command is available",  # a login node may run a recipe too
         ".*is smaller than the logging interval",  # the last step is always logged
     ):
         warnings.filterwarnings("ignore", message)
@@ -86,6 +88,20 @@ def _prepare(parsed: Parsed, stage: str) -> None:
         parsed.trainer.state.fn = TrainerFn(stage)
         parsed.datamodule.trainer = parsed.trainer
         parsed.datamodule.prepare_data()
+
+
+def _fetch(command: str, given: argparse.Namespace, layers: list[configs.Layer], flags: list[str]) -> None:
+    """It runs in one process on the CPU, whatever the job will have."""
+    with tempfile.TemporaryDirectory() as scratch:
+        run_dir = Path(given.run_dir or scratch).expanduser()
+        if (stored := run_dir / settings.FILE).is_file() and not any(map(_is_recipe, layers)):
+            layers.insert(0, configs.read(stored))
+        here = {"accelerator": "cpu", "strategy": "auto", "devices": 1, "num_nodes": 1, "precision": "32-true"}
+        parsed = _parse("fit", layers, [*flags, *(f"--trainer.{key}={value}" for key, value in here.items())], run_dir)
+        if isinstance(parsed.model, Downloads):
+            parsed.model.download()
+        _prepare(parsed, "fit")
+    log.info("Ready. Nodes that share this cache (%s) and Hugging Face's need no network.", cache_root())
 
 
 def _new_run_dir(names: list[str]) -> Path:

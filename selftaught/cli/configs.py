@@ -10,6 +10,7 @@ from selftaught.text_files import read_text
 from selftaught.yaml_files import read_yaml
 
 Layer = dict[str, Any]
+_TEMPLATES = {"slurm": "slurm.sbatch", "sweep": "sweep.yml"}
 
 
 def bundled() -> dict[str, Path]:
@@ -37,10 +38,15 @@ def read(path: Path) -> Layer:
 def describe(names: list[str]) -> str:
     """The named configs in full or, without names, one line on each bundled one: its opening comment."""
     if names and names[0] not in ("-h", "--help"):
-        return "\n".join(read_text(find(name)) for name in names).rstrip()
+        folder = Path(selftaught.configs.__file__).parent
+        paths = (folder / _TEMPLATES[name] if name in _TEMPLATES else find(name) for name in names)
+        return "\n".join(map(read_text, paths)).rstrip()
     sections: dict[str, list[str]] = {"Recipes": [], "Overlays, to add after a recipe": []}
     recipes, overlays = sections.values()
     for name, path in bundled().items():
         summary = read_text(path).partition("\n")[0].removeprefix("# ")
         (recipes if "model" in read(path) else overlays).append(f"  {name:<24}{summary}")
-    return "\n\n".join("\n".join([f"{title}:", *lines]) for title, lines in sections.items())
+    listing = "\n\n".join("\n".join([f"{title}:", *lines]) for title, lines in sections.items())
+    return (
+        f"{listing}\n\n`selftaught configs slurm` prints an sbatch script, and `selftaught configs sweep` a W&B sweep."
+    )

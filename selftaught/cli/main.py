@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import logging
 import os
+import signal
 import sys
 import time
 from typing import NoReturn
@@ -12,10 +13,11 @@ from selftaught import __version__
 from selftaught.cli import configs
 from selftaught.cli.ranks import is_first_rank
 from selftaught.console import printable
-from selftaught.errors import DivergenceError, UserError, WorkerError, did_you_mean
+from selftaught.errors import DivergenceError, SaveError, UserError, WorkerError, did_you_mean
 
 COMMANDS = {
     "fit": "Train, or resume a run directory.",
+    "prepare": "Download and tokenise what fit needs, so that it can run without a network.",
     "validate": "Score a run on its validation data.",
     "test": "Score a run on its test data, and write test.json.",
     "predict": "Show what a run has learned: text after --data.prompt, an episode as a GIF, or programs.",
@@ -39,7 +41,7 @@ def main() -> None:
         _dispatch(sys.argv[1:])
     except UserError as error:
         _fail(error, 2)
-    except (DivergenceError, WorkerError) as error:
+    except (DivergenceError, SaveError, WorkerError) as error:
         _fail(error, 1)
     except KeyboardInterrupt:
         sys.exit(130)
@@ -58,12 +60,20 @@ def _dispatch(arguments: list[str]) -> None:
         importlib.import_module(f"selftaught.cli.{command}").run(arguments[1:])
     elif command in COMMANDS:
         _show_logs()
+        if command == "fit":
+            _postpone(signal.SIGUSR1)
         from selftaught.cli.commands import run  # torch takes seconds to import
 
         run(command, arguments[1:])
     else:
         hint = did_you_mean(command, COMMANDS) or f"The commands are {', '.join(COMMANDS)}."
         raise UserError(f"There is no command {command!r}. {hint}")
+
+
+def _postpone(number: signal.Signals) -> None:
+    """A scheduler's warning that comes while the run starts stays pending, for `Preemption` to find."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, {number})
+    signal.signal(number, lambda *_: signal.raise_signal(number))  # a library's thread may still receive it
 
 
 class _ToStandardError(logging.Handler):

@@ -27,6 +27,7 @@ class TextSource(Protocol):
     tokenizer: Tokenizer
     context: int
     total_steps: int | None
+    prompt: str
 
     @property
     def topic_names(self) -> list[str]: ...

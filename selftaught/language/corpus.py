@@ -2,12 +2,11 @@
 
 import json
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from selftaught.console import Meter, printable
 from selftaught.errors import UserError
@@ -19,6 +18,7 @@ from selftaught.language.survey import Shard, Survey, cached_survey, digest, sur
 from selftaught.language.token_cache import TokenCache
 from selftaught.language.tokenizer import Tokenizer, saved_tokenizer
 from selftaught.language.tokenizer_training import TRAINERS
+from selftaught.locks import Lock
 from selftaught.storage import cache_root, write_atomically
 
 TOKENIZER_SAMPLE_BYTES = 2**24
@@ -62,7 +62,7 @@ class Corpus:
     @contextmanager
     def _working(self, title: str, total: int) -> Iterator[Callable[[int], None]]:
         """Do one process's work on this library at a time. The others wait, for as long as it takes."""
-        lock = FileLock(self.cache / "locks" / digest(str(self.root)))
+        lock = Lock(self.cache / "locks" / digest(str(self.root)))
         done = 0
 
         def advance(size: int) -> None:
@@ -71,11 +71,9 @@ class Corpus:
             meter.update(min(1.0, done / max(total, 1)), f"{done / 1e6:,.0f} MB")
 
         try:
-            try:
-                lock.acquire(blocking=False)
-            except Timeout:
+            if not lock.acquire():
                 log.info("Waiting for another process that is preparing %s.", printable(str(self.root)))
-                lock.acquire()
+                lock.acquire(math.inf)
             with Meter(title) as meter:
                 yield advance
         except OSError as error:

@@ -18,4 +18,11 @@ def from_pretrained(auto_class: str, name: str, **options: Any) -> Any:
         return getattr(transformers, auto_class).from_pretrained(name, trust_remote_code=False, **options)
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
+        if os.environ.get("HF_HUB_OFFLINE", "0") not in ("", "0") and not os.path.isdir(name):
+            reason += " HF_HUB_OFFLINE is set: run `selftaught prepare` with this config where there is a network."
         raise UserError(f"Cannot load {name!r} as a folder or a Hugging Face name ({auto_class}): {reason}") from error
+
+
+def download(name: str, revision: str | None) -> None:
+    """Loading fetches just the files that training will ask for. The weights keep their stored type, to save memory."""
+    from_pretrained("AutoModelForCausalLM", name, revision=revision, dtype="auto")

@@ -5,6 +5,7 @@ import shutil
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from selftaught.console import printable
 from selftaught.reasoning.building import Attempt
@@ -40,19 +41,26 @@ def write_programs(folder: Path, attempts: Sequence[Attempt]) -> None:
     write_atomically(folder / "programs.md", "\n\n".join(parts) + "\n")
 
 
+def rows_of(
+    asked: Sequence[Asked], grades: Sequence[Sequence[Grade]], message: Callable[[Task], str]
+) -> list[dict[str, Any]]:
+    return [
+        {"task": number, "kind": task.kind, "prompt": message(task), "answer": answer.text}
+        | {"reward": grade.reward, "note": grade.note}
+        for number, ((task, _, answers), own) in enumerate(zip(asked, grades, strict=True), start=1)
+        for answer, grade in zip(answers, own, strict=True)
+    ]
+
+
 def write_answers(
     folder: Path, name: str, asked: Sequence[Asked], grades: Sequence[Sequence[Grade]], message: Callable[[Task], str]
 ) -> None:
     """`NAME.md` has equal answers once; `NAME.jsonl` has a line for every answer."""
-    parts, rows = [f"# {name}"], []
+    parts, rows = [f"# {name}"], rows_of(asked, grades, message)
     for number, ((task, _, answers), own) in enumerate(zip(asked, grades, strict=True), start=1):
-        parts += [f"## Task {number}: {task.kind}", _quoted(prompt := message(task))]
+        parts += [f"## Task {number}: {task.kind}", _quoted(message(task))]
         graded = [(grade.reward, answer.text, grade.note) for answer, grade in zip(answers, own, strict=True)]
         for reward, text, note in sorted(dict.fromkeys(graded), key=lambda each: -each[0]):
             parts += [f"Reward {reward:+.2f}, {graded.count((reward, text, note))}×:", _quoted(text, f"# {note}")]
-        rows += [
-            {"task": number, "kind": task.kind, "prompt": prompt, "answer": text, "reward": reward, "note": note}
-            for reward, text, note in graded
-        ]
     write_atomically(folder / f"{name}.md", "\n\n".join(parts) + "\n")
     write_atomically(folder / f"{name}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))

@@ -76,6 +76,8 @@ class Play:
     plan: Plan
     folder: Path | None
     title: str
+    answers: list[dict[str, Any]] = field(default_factory=list)
+    """Those of the latest rollout, with their rewards."""
 
     def _enter(self, phase: int, activity: str) -> None:
         self.bench.enter(f"{self.title}, phase {phase}/5: {activity}")
@@ -171,6 +173,7 @@ class Play:
                 grades, current.buffer = grades + more, proposals.remembered(current.buffer, valid)
         if self.folder is not None:
             records.write_answers(self.folder, purpose, asked, grades, bench.message)
+        self.answers = records.rows_of(asked, grades, bench.message)
         current.rollouts_left -= 1
         current.tokens += sum(len(answer.completion.tokens) for each in asked for answer in each.answers)
         current.rollout_statistics = _statistics(asked, grades)

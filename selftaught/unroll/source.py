@@ -16,6 +16,7 @@ MAIN = "selftaught-source.c"
 SIZE_LIMIT = 32 * 2**20
 FACTORS = (0, 1, 2, 4, 8, 16)
 """What each action asks for: 0 leaves the loop to the compiler, and 1 forbids unrolling."""
+ACTION_NAMES = ("default", "none", *map(str, FACTORS[2:]))
 _MARKER = re.compile(rb'^# (\d+) "(.*)" ([12])\b', re.MULTILINE)
 _ESCAPE = re.compile(rb"\\([0-7]{3}|.)")
 _ONCE = re.compile(rb"\s*#\s*pragma\s+once\b")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from selftaught.unroll.ratios import Verdict
 from selftaught.unroll.runs import WrongRunError
-from selftaught.unroll.source import FACTORS, MAIN
+from selftaught.unroll.source import ACTION_NAMES, FACTORS, MAIN
 from selftaught.unroll.subject import Choice, Subject
 from selftaught.unroll.toolchain import ToolError
 
@@ -44,9 +44,10 @@ def report(subject: Subject, outcome: Outcome, measured: list[Choice], out: Path
     rows = [("loop", "share", "trips", "factor", "at -O3", "as written")]
     before, after = (subject.build(choice).effects for choice in (subject.untouched, outcome.choice))
     for loop, action, old, new in zip(subject.loops, outcome.choice, before, after, strict=True):
-        factor = {0: "default", 1: "none"}.get(FACTORS[action], str(FACTORS[action]))
         figures = f"{loop.share:.0%}", f"{loop.features['trips']:,.0f}"
-        rows.append((subject.place(loop), *figures, factor, old.describe(), new.describe(FACTORS[action])))
+        rows.append(
+            (subject.place(loop), *figures, ACTION_NAMES[action], old.describe(), new.describe(FACTORS[action]))
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
     for loop in (loop for loop in subject.hot_loops if loop not in subject.loops):

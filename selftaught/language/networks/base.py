@@ -45,6 +45,9 @@ class Architecture(ABC):
         """The tokenizer that comes with pretrained weights."""
         return None
 
+    def download(self) -> None:  # noqa: B027
+        """Put pretrained weights in the cache."""
+
 
 def require_vocab_size(vocab_size: int | None, tokenizer: Tokenizer) -> None:
     if vocab_size not in (None, tokenizer.vocab_size):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from selftaught.errors import UserError
-from selftaught.language.hub import from_pretrained
+from selftaught.language.hub import download, from_pretrained
 from selftaught.language.networks.base import Architecture, Network, Output, require_context
 from selftaught.language.tokenizer import Tokenizer, hugging_face_tokenizer
 
@@ -32,6 +32,9 @@ class Pretrained(Architecture):
         if os.path.isdir(folder) and not any([*folder.glob("*token*"), *folder.glob("vocab*")]):
             return None
         return hugging_face_tokenizer(self.name, revision=self.revision)
+
+    def download(self) -> None:
+        download(self.name, self.revision)
 
     def build(self, tokenizer: Tokenizer, context: int) -> "PretrainedNetwork":
         # Small updates vanish in the 16-bit weights that most models are stored in; the Trainer sets the precision.

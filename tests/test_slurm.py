@@ -1,0 +1,115 @@
+"""Preparing for a cluster, and a job that is requeued on a real one."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import cluster
+import pytest
+from cluster import slurm, wait_for
+from lightning.pytorch import Callback
+from support import TWO_RANKS, assert_same_run, checkpoint_of, spawn
+
+
+class Waiting(Callback):
+    """On a job's first start, holds step 5 until the test has sent its signal."""
+
+    def on_train_batch_start(self, trainer, *args):
+        if trainer.global_step == 5 and os.environ.get("SLURM_JOB_ID") and not os.environ.get("SLURM_RESTART_COUNT"):
+            Path(f"waiting-{os.environ['SLURMD_NODENAME']}").touch()
+            wait_for(Path("signalled").exists, str)
+
+
+@pytest.mark.skipif(bool(cluster.MISSING), reason=f"{cluster.MISSING} is not installed; see the README")
+def test_a_requeued_job_on_two_nodes_ends_like_an_uninterrupted_run(cli, fit):
+    fit = [*fit, "--trainer.callbacks", "test_slurm.Waiting", "--checkpoint.every_n_train_steps", 100]
+    spawn(*fit, *TWO_RANKS, "--run_dir", "through")
+    Path("job.sbatch").write_text(cli("configs", "slurm").out)
+    os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    with cluster.two_nodes() as logs:
+        job = slurm("sbatch", "--parsable", "--nodes", 2, "--output", "job.out", "job.sbatch", *fit[1:])
+
+        def story():
+            return logs() + (Path("job.out").read_text() if Path("job.out").exists() else "")
+
+        def ended():
+            return not slurm("squeue", "-h")
+
+        wait_for(lambda: (Path("waiting-a").exists() and Path("waiting-b").exists()) or ended(), story)
+        slurm("scancel", "--signal", "USR1", job)
+        Path("signalled").touch()
+        wait_for(ended, story)
+        state = slurm("scontrol", "show", "job", job)
+        assert {"JobState=COMPLETED", "Restarts=1"} <= set(state.split()), story()
+    assert f"Resuming runs/job-{job} from step" in Path("job.out").read_text()
+    assert "Traceback" not in Path("job.out").read_text()
+    assert_same_run("through", f"runs/job-{job}")
+
+
+def test_outside_slurm_sigusr1_saves_and_stops(cli, fit, monkeypatch):
+    monkeypatch.setenv("FAULT", "SIGUSR1:accumulating:4:0")
+    result = cli(*fit, "--trainer.callbacks", "support.Fault", "--run_dir", "run", status=128 + signal.SIGUSR1)
+    assert "Requeueing" not in result.err
+    assert checkpoint_of("run")["global_step"] == 5
+
+
+def test_prepare_tokenises_whatever_hardware_the_job_will_have(cli, fit):
+    cli(
+        "prepare", *fit[1:], "--config", "ddp", "--config", "wandb", "--trainer.accelerator=cuda", "--trainer.devices=8"
+    )
+    assert not Path("runs").exists()
+
+    def cache():
+        return {
+            path: path.stat().st_mtime_ns
+            for path in Path("cache").rglob("*")
+            if path.is_file() and "locks" not in path.parts
+        }
+
+    prepared = cache()
+    cli(*fit, "--trainer.max_steps", 1)
+    assert cache() == prepared != {}
+
+
+def test_a_prepared_model_needs_no_network(fit):
+    os.environ["HF_HUB_CACHE"] = str(Path("hub").absolute())
+    fit = [
+        "--config",
+        "curriculum-pretrained",
+        "--data.corpus",
+        "library",
+        "--data.context",
+        16,
+        "--data.batch_size",
+        1,
+    ]
+    spawn("prepare", *fit)
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    assert "test/loss" in spawn("test", *fit, "--data.test_tokens", 16).out
+
+
+def test_a_model_that_was_not_prepared_says_what_to_do(cli, fit):
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    result = spawn("fit", "--config", "rlvr", "--model.name", "nobody/nothing", status=2)
+    assert "selftaught prepare" in result.err
+
+
+def test_a_full_disk_leaves_the_checkpoint_before_usable(cli, fit):
+    cli(*fit, "--run_dir", "through")
+    cli(*fit, "--run_dir", "full", "--trainer.max_steps", 3)
+    room = Path("full/checkpoints/last.ckpt").stat().st_size // 2
+    result = subprocess.run(
+        [sys.executable, "-m", "selftaught", "fit", "--run_dir", "full"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].endswith("the same command resumes from step 3.")
+    assert not list(Path("full/checkpoints").glob("*.partial"))
+    cli("fit", "--run_dir", "full")
+    assert_same_run("through", "full")
