@@ -13,7 +13,7 @@ data:
     env: selftaught/LoopUnroll-v0
     # As in the unroll recipe, with which it shares its measurements and its number of steps.
     env_kwargs: {max_loops: 2, reward_scale: 10.0}
-    total_env_steps: 51200
+    total_env_steps: 38400
     num_envs: 8
     rollout_steps: 32
     minibatch_size: 64

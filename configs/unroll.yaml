@@ -5,26 +5,28 @@ threads: 1
 model:
   class_path: Reptile
   init_args:
-    lr: 0.5
+    lr: 1.0
     final_lr_ratio: 0.1
     adaptation:
       steps: 32
-      rollout_steps: 8
-      minibatch_size: 8
-      epochs: 3
-      lr: 0.003
+      rollout_steps: 16
+      minibatch_size: 16
+      epochs: 2
+      lr: 0.005
       # The only reward comes at the end, and every loop's choice has a part in it.
       gamma: 1.0
       gae_lambda: 1.0
-      entropy_coefficient: 0.1
+      entropy_coefficient: 0.05
+      # Standardising would let a program that gains nothing teach as much as one that gains a third.
+      normalize_advantages: false
 data:
   class_path: UnrollTasks
   init_args:
     # Two loops make 35 choices, so the compiler's work ends early and the store serves the rest of the run.
     max_loops: 2
-    total_steps: 200
-    tasks_per_step: 8
+    total_steps: 400
+    tasks_per_step: 3
 trainer:
-  log_every_n_steps: 5
+  log_every_n_steps: 10
 checkpoint:
   every_n_train_steps: 10

@@ -83,7 +83,9 @@ class UnrollTasks(MetaTasks):
             self._tasks[split] = {each.program.name: Task(search=Search(each)) for each in subjects}
             if self.settings.modelled:
                 log.info("Rewards and speed-ups are modelled by llvm-mca, not timed.")
-            if split == "train":
+            if split == "train" and programs == read_programs(self.programs)["test"]:
+                log.warning("With fewer than three programs none is held out. Give test another with --data.programs.")
+            elif split == "train":
                 log.info("Each build is measured once, so the first steps are by far the slowest.")
         return self._tasks[split]
 

@@ -58,7 +58,7 @@ def test_a_winner_that_does_not_hold_up_when_timed_afresh_is_dropped(cli):
     Path("a.c").write_text(SIMPLE)
     tune = ["unroll", "a.c", "--pairs", 3, "--budget", 2, "--runner"]
     assert "Speed-up" in cli(*tune, runner(REWARDS_SIZE)).out
-    assert "The best, checked afresh: 1.000×" in cli(*tune, runner(1)).out
+    assert "The best, checked afresh: 1.000×" in cli(*tune, runner(1), "--", "a.c", "a.tuned.c").out
     assert Path("a.tuned.c").read_text() == SIMPLE
 
 
@@ -76,7 +76,7 @@ def test_sources_as_people_save_them(cli, encoding, newline):
 
 
 def test_a_program_that_prints_line_numbers_keeps_them(cli):
-    Path("a.c").write_text(HEAD + FIND + main("find(size)", after='printf("%d", __LINE__);'))
+    Path("a.c").write_text(HEAD + FIND + main("find(size)", after='printf("%s:%d", __FILE__, __LINE__);'))
     assert output_of(build_command(cli("unroll", "a.c", *MODELLED))) == output_of(["clang-19", "a.c"])
     assert "#pragma" in Path("a.tuned.c").read_text()
 
@@ -106,11 +106,27 @@ def test_nothing_that_the_program_needs_is_overwritten_unasked(cli):
     Path("a.c").write_text(HEAD + '#include "find.h"\n' + main("find(size)"))
     Path("find.h").write_text(FIND)
     Path("link.c").symlink_to("a.c")
-    for out, message in (("a.c", "--overwrite"), ("link.c", "--overwrite"), ("find.h", "needs"), (".", "plain file")):
+    Path("other.c").write_text("int precious;")
+    for out, message in (
+        ("other.c", "--overwrite"),
+        ("a.c", "--overwrite"),
+        ("link.c", "--overwrite"),
+        ("find.h", "needs"),
+        (".", "plain file"),
+    ):
         assert message in cli("unroll", "a.c", "--out", out, status=2).err
     assert "#pragma" not in Path("a.c").read_text() + Path("find.h").read_text()
     cli("unroll", "a.c", "--out", "a.c", "--overwrite", *MODELLED)
     assert "#pragma" in Path("a.c").read_text()
+
+
+def test_an_edit_during_the_tuning_is_kept_and_a_failing_program_is_pointed_out(cli):
+    Path("a.c").write_text(SIMPLE.replace("return 0;", 'puts("no input"); return 2;'))
+    editing = runner("1$(echo // >> a.c)")
+    result = cli("unroll", "a.c", "--out", "a.c", "--overwrite", "--budget", 0, "--runner", editing, status=2)
+    assert "was edited during the tuning" in result.err
+    assert "exits with status 2" in result.err
+    assert Path("a.c").read_text().endswith("//\n")
 
 
 def test_every_method_keeps_its_budget_and_is_charged_for_stored_results():

@@ -58,7 +58,7 @@ def test_loops_come_from_the_compiler_and_each_pragma_lands_on_its_own(compiler)
     assert sorted(loop.start.line - 4 for loop in program.loops) == [8, 15, 16]
     assert [effect.unroll for effect in program.build((4, 1, 5)).effects] == [8, 1, 16]
     assert program.measure((4, 1, 5)).failure is None
-    assert program.builder.compile(program.text((4, 1, 5), numbered=False)).code == program.build((4, 1, 5)).code
+    assert program.builder.compile(program.written((4, 1, 5))).code == program.build((4, 1, 5)).code
 
 
 @BOTH
@@ -88,7 +88,7 @@ def test_the_baseline_is_the_code_of_a_direct_build_and_equal_code_is_never_run(
     subprocess.run([compiler, "-O3", "-c", MAIN, "-o", "direct.o"], check=True)
     program.builder.compile(program.text((0,)))
     assert Path("direct.o").read_bytes() == program.builder.object.read_bytes()
-    program.runner = type("NoRuns", (), {"inputs": program.runner.inputs})
+    program.runner = None
     same = (1,)  # -O3 does not unroll this loop either
     assert program.build(same).code == program.build((0,)).code
     assert program.measure(same).gain == program.reward(same) == 0
@@ -98,7 +98,9 @@ def test_flags_headers_further_sources_arguments_input_and_working_directory():
     for folder in ("my include", "work"):
         Path(folder).mkdir()
     Path("my include/types.h").write_text("#pragma once\ntypedef unsigned word;\n")
-    Path("my include/hash.h").write_text(f'#pragma once\n#include "types.h"\n{HASH}word seed(void);')
+    Path("my include/hash.h").write_text(
+        f'#pragma once\n#include "types.h"\n{HASH}static inline void idle(void) {{}}\nword seed(void);'
+    )
     Path("seed.c").write_text("unsigned seed(void) { return SEED; }\n", "utf-16")
     Path("input").write_text("30")
     Path("work/number").write_text("4")
@@ -107,8 +109,8 @@ def test_flags_headers_further_sources_arguments_input_and_working_directory():
     program = subject(HEAD + '#include "my include/hash.h"\n' + main("hash(size)", read), entry)
     assert [(program.place(loop), loop.features["trips"]) for loop in program.loops] == [("hash.h:5:5", 125)]
     assert program.measure((4,)).failure is None
-    Path("tuned.c").write_bytes(program.text((4,), numbered=False))
-    subprocess.run(["clang-19", "-O3", "-Werror", "-c", "tuned.c"], check=True)
+    Path("tuned.c").write_bytes(program.written((4,)))
+    subprocess.run(["clang-19", "-O3", "-Wall", "-Werror", "-c", "tuned.c"], check=True)
     assert "unroll_count(8)" in Path("tuned.c").read_text()
     assert "unroll" not in Path("my include/hash.h").read_text()
 
@@ -146,6 +148,12 @@ def test_a_candidate_that_behaves_otherwise_is_penalised(effect, failure):
         (HEAD + FIND + main("find(size)", after="abort();"), {}, r"Before any tuning, .* crashed \(Abort"),
         (HEAD + "int main() { fclose(stdout); fclose(stderr); while (size); }", {}, "did not end within 2 seconds"),
         (HEAD + "#include <unistd.h>\n" + main("r", after='printf("%d", getpid());'), {}, "varies between runs"),
+        (
+            SIMPLE.replace("    for (i =", "#pragma clang loop vectorize(disable)\nfor (i ="),
+            {},
+            "vectorisation or OpenMP",
+        ),
+        (f'#line 70 "a.y"\n{SIMPLE}', {}, "after a #line directive"),
         (SIMPLE, {"compare": "a.c"}, "did not write"),
         (SIMPLE, {"flags": "-o x"}, "Leave out the flag -o"),
         (SIMPLE, {"flags": "-flto"}, "Leave out the flag -flto"),
@@ -153,7 +161,7 @@ def test_a_candidate_that_behaves_otherwise_is_penalised(effect, failure):
         (SIMPLE, {"ignore": "("}, "not a regular expression"),
         (b"\x7fELF\x02\x01\x01" + bytes(range(32)) * 9, {}, "binary file"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_bad_programs(text, entry, message):
     with pytest.raises(UserError, match=message):
@@ -231,6 +239,23 @@ def test_a_runner_gives_real_time_and_results_persist_by_code_flags_and_compiler
     subject(SIMPLE, runner=command, compiler="clang-14").measure((5,))
     subject(SIMPLE, {"args": "other"}, runner=command).measure((5,))
     assert timings() == 4
+
+
+def test_a_new_input_that_only_the_loops_show_is_measured_anew(monkeypatch):
+    text, gains = HEAD + FIND + main("find(size) > 0", 'size = atoi(getenv("N"));'), set()
+    for size in ("500", "20"):
+        monkeypatch.setenv("N", size)
+        program = subject(text, {"flags": "-O1 -Dcounts=3 -save-temps"}, reward="modelled", max_loops=1)
+        assert program.loops[0].features["trips"] == int(size)
+        gains.add(program.measure((5,)).gain)
+    assert len(gains) == 2
+
+
+def test_one_lost_connection_is_not_held_against_a_candidate():
+    program = subject(SIMPLE, runner=runner("1$(rm drop 2>/dev/null && echo lost)"))
+    Path("drop").touch()
+    assert program.measure((5,)) == (0, None)
+    assert not Path("drop").exists()
 
 
 def test_racing_processes_all_get_the_first_result():

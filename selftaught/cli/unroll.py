@@ -3,8 +3,11 @@
 import argparse
 import logging
 import os
+import re
 import shlex
 import shutil
+import signal
+import sys
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +19,8 @@ from selftaught.storage import replacing
 from selftaught.unroll import tuning
 from selftaught.unroll.program_files import Program, program_of
 from selftaught.unroll.settings import METHODS, Settings
+from selftaught.unroll.source import read_source
+from selftaught.unroll.store import Store, digest_of
 from selftaught.unroll.subject import Subject
 
 if TYPE_CHECKING:
@@ -35,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("source", metavar="FILE.c")
     parser.add_argument("--out", help="The tuned source. The default is FILE.tuned.c.")
-    parser.add_argument("--overwrite", action="store_true", help="Let --out be FILE.c itself.")
+    parser.add_argument("--overwrite", action="store_true", help="Let --out replace a file of yours, even FILE.c.")
     add = parser.add_argument_group("running the program").add_argument
     add("--driver", help="A C file with main, for a file that has none.")
     add("--args", help="Its arguments, as one string: --args='-n 5 data.txt'.")
@@ -67,17 +72,35 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def run(arguments: list[str]) -> None:
+    # The program has a session of its own, and would outlive a tuner that these signals simply ended.
+    numbers = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, lambda number, frame: sys.exit(128 + number))
+    try:
+        _tune(arguments)
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _tune(arguments: list[str]) -> None:
     end = arguments.index("--") if "--" in arguments else len(arguments)
     given, flags = _parser().parse_args(arguments[:end]), arguments[end + 1 :]
     require_at_least(0, budget=given.budget, seed=given.seed)
     settings = Settings(**{each.name: getattr(given, each.name) for each in fields(Settings)})
     entry = {key: getattr(given, key) for key in ("source", "driver", "args", "stdin", "cwd", "compare", "ignore")}
-    program = program_of(entry | {"flags": flags}, Path())
     out = Path(given.out).expanduser() if given.out else Path(given.source).with_suffix(".tuned.c")
-    _require_writable(out, program, [], given.overwrite)
+    earlier = [word for word in flags if os.path.realpath(word) == os.path.realpath(out) and _is_ours(out, settings)]
+    program = program_of(entry | {"flags": [word for word in flags if word not in earlier]}, Path())  # as `*.c` gives
+    _require_writable(out, program, settings, [], given.overwrite)
     subject = Subject(program, settings)
-    _require_writable(out, program, [*subject.builder.further, *subject.builder.source.headers], given.overwrite)
-    if subject.runner.first.seconds < _SHORT_SECONDS and not settings.modelled:
+    _require_writable(
+        out, program, settings, [*subject.builder.further, *subject.builder.source.headers], given.overwrite
+    )
+    original, replaced = program.source.read_bytes(), out.exists() and out.read_bytes()
+    if subject.runner.complaint:
+        log.warning("%s may be failing. %s", given.source, subject.runner.complaint)
+    elif subject.runner.first.seconds < _SHORT_SECONDS and not settings.modelled:
         log.warning("A run takes under 2 ms, much of which is starting the process. Give the program more work.")
 
     from selftaught.unroll import search  # torch takes seconds to import
@@ -85,7 +108,11 @@ def run(arguments: list[str]) -> None:
     policy, adaptation = policy_of(given.policy)
     with Meter("Measuring") as meter:
         spending = search.Search(subject, given.budget, lambda spent: meter.update(spent / (given.budget + 2)))
-        outcome = tuning.conclude(subject, search.run(spending, given.method, policy, adaptation, given.seed))
+        winner = search.run(spending, given.method, policy, adaptation, given.seed)
+        outcome = tuning.conclude(subject, winner, original)
+    if read_source(program.source) != subject.builder.source.text or (out.exists() and out.read_bytes() != replaced):
+        raise UserError(f"{given.source} or {out} was edited during the tuning, so nothing is written. Run it again.")
+    subject.store.remember("written", digest_of(out.resolve().as_posix(), outcome.text), program.name, lambda: None)
     try:
         with replacing(out.resolve()) as temporary:
             temporary.write_bytes(outcome.text)
@@ -95,38 +122,43 @@ def run(arguments: list[str]) -> None:
         raise UserError(f"Cannot write {out}: {error.strerror}.") from error
     print(printable(tuning.report(subject, outcome, list(spending.measured.values()), out)))
     if any(outcome.choice):
-        print(printable(f"Build it with: {shlex.join(_build_command(subject, out, given.driver, flags))}"))
+        print(printable(f"Build it with: {shlex.join(_build_command(subject, out))}"))
 
 
-def _require_writable(out: Path, program: Program, others: list[Path | str], overwrite: bool) -> None:
+def _is_ours(out: Path, settings: Settings) -> bool:
+    """Whether the tuner wrote this file, and nobody has changed it since."""
+    return out.is_file() and Store(settings.store).knows("written", digest_of(out.resolve().as_posix(), out))
+
+
+def _require_writable(
+    out: Path, program: Program, settings: Settings, inputs: list[Path | str], overwrite: bool
+) -> None:
     if out.exists():
         if not out.is_file():
             raise UserError(f"--out names {out}, which is not a plain file.")
-        if out.samefile(program.source) and not overwrite:
-            raise UserError(f"--out names the source itself, {out}. Choose another file, or add --overwrite.")
-        named = [program.stdin, *others, *(program.cwd / word for word in (*program.args, *program.compare))]
+        named = [program.stdin, *inputs, *(program.cwd / word for word in (*program.args, *program.compare))]
         if any(path and os.path.isfile(path) and out.samefile(path) for path in named):
             raise UserError(f"--out names {out}, which the program needs. Choose another file.")
+        if not overwrite and (out.samefile(program.source) or (out.stat().st_size and not _is_ours(out, settings))):
+            raise UserError(f"--out names {out}, which holds work of yours. Choose another file, or add --overwrite.")
     folder = next(each for each in out.resolve().parents if each.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UserError(f"Cannot write {out}: {folder} is not a folder that you may write to.")
 
 
-def _build_command(subject: Subject, out: Path, driver: str | None, flags: list[str]) -> list[str]:
-    def as_file(path: str | Path) -> str:
-        return f"./{path}" if str(path).startswith(("-", "@")) else str(path)
+def _build_command(subject: Subject, out: Path) -> list[str]:
+    def as_file(path: Path) -> str:
+        name = os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
+        return f"./{name}" if name.startswith(("-", "@")) else name
 
-    toolchain, source = subject.builder.toolchain, subject.program.source
-    moved = out.resolve().parent != source.resolve().parent
-    beside = ["-iquote", as_file(os.path.relpath(source.parent))] * (moved and b'"' in b"".join(_includes(subject)))
-    rest = [word for word in flags if Path(os.path.abspath(word)) != source]
-    files = [as_file(each) for each in (out, driver) if each]
-    compiler = subject.settings.compiler or Path(toolchain.clang).name
-    return [compiler, "-O3", *toolchain.target, *beside, *files, *rest, *["-lm"] * ("-lm" not in rest)]
-
-
-def _includes(subject: Subject) -> list[bytes]:
-    return [line for line in subject.builder.source.text.splitlines() if b"include" in line]
+    builder, folder = subject.builder, subject.program.source.parent
+    moved = out.resolve().parent != folder.resolve() and re.search(rb'#\s*include\s*"', out.read_bytes())
+    tuned = [as_file(out)] if out.suffix == ".c" else ["-x", "c", as_file(out), "-x", "none"]
+    return [
+        *(subject.settings.compiler or Path(builder.toolchain.clang).name, "-O3", *builder.toolchain.target),
+        *(["-iquote", as_file(folder)] if moved else []),
+        *(*tuned, *map(as_file, builder.further), *builder.flags, *["-lm"] * ("-lm" not in builder.flags)),
+    ]
 
 
 def policy_of(where: str | None) -> tuple["Policy", "Adaptation"]:

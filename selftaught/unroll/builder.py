@@ -38,7 +38,10 @@ class Builder:
         self._copy, self.object = self.folder / "source" / MAIN, self.folder / "main.o"
         self._copy.parent.mkdir()
         self._last: tuple[bytes, Compiled] | None = None
-        self._flags, self.further = split_flags(program)
+        self.flags, self.further = split_flags(program)
+        self.level = [each for each in (*toolchain.flags, *self.flags) if re.fullmatch(r"-O\w*", each)][-1]
+        self.name = os.path.relpath(program.source, program.folder)
+        """What `__FILE__` gives."""
         text = read_source(program.source)
         try:
             numbered = line_directive(1, MAIN) + text.removeprefix(b"\xef\xbb\xbf")
@@ -49,10 +52,10 @@ class Builder:
         except ToolError as error:
             kind = MissingHeaderError if re.search(r"'(stb/\w+|xxhash).h' file not found", str(error)) else UserError
             raise kind(f"{program.source} does not compile:\n{self._explained(error)}") from None
-        archives = [path for word in self._flags if os.path.isfile(path := program.folder / word)]
-        self.rest = digest_of(toolchain.version, toolchain.flags, self._flags, self._objects, archives)
+        archives = [path for word in self.flags if os.path.isfile(path := program.folder / word)]
+        self.rest = digest_of(toolchain.version, toolchain.flags, self.flags, self._objects, archives)
         """A digest of all that goes into a build, except the text of the source."""
-        self.text = digest_of(text, preprocessed, [Path(each) for each in self.source.headers])
+        self.text = digest_of(text, preprocessed, list(self.source.headers.values()))
 
     def _explained(self, error: ToolError) -> str:
         message = str(error).replace(str(self._copy), MAIN).replace(MAIN, str(self.program.source))
@@ -62,7 +65,7 @@ class Builder:
         return message
 
     def _command(self, *arguments: str | Path, last: Iterable[str]) -> list[str]:
-        return [self.toolchain.clang, *self.toolchain.flags, *map(str, arguments), *self._flags, *last]
+        return [self.toolchain.clang, *self.toolchain.flags, *map(str, arguments), *self.flags, *last]
 
     def _clang(self, *arguments: str | Path, last: Iterable[str]) -> bytes:
         return call(self._command(*arguments, last=last), self.program.folder)
@@ -71,11 +74,16 @@ class Builder:
         self._copy.write_bytes(text)
         # Without the last, debug information would shorten the names of files near the working directory.
         place = ["-iquote", str(self.program.source.parent), f"-fmacro-prefix-map={self._copy.parent}/="]
+        place.append(f"-fmacro-prefix-map={MAIN}={self.name}")
         return self._clang(*place, self._copy, last=[*options, "-fdebug-compilation-dir=/"])
 
     def _compile_further(self, number: int, path: Path) -> Path:
         made, options = self.folder / f"further-{number}.o", ["-iquote", str(path.parent)]
-        if (text := read_source(path)) != path.read_bytes():
+        text = read_source(path)
+        for name in re.findall(rb'^\s*#\s*include\s*"([^"\n]+)"', text, re.MULTILINE):
+            if os.path.realpath(path.parent / os.fsdecode(name)) == os.path.realpath(self.program.source):
+                raise UserError(f"{path} includes {self.name}, so the two cannot be linked. Tune {path.name} instead.")
+        if text != path.read_bytes():
             (path := made.with_suffix(path.suffix)).write_bytes(text)
         self._clang(*options, path, last=["-g0", "-c", "-o", str(made)])
         return made

@@ -12,13 +12,13 @@ from gymnasium import spaces
 
 from selftaught.errors import UserError, did_you_mean
 from selftaught.unroll.builder import MissingHeaderError
-from selftaught.unroll.features import COUNTS, SHARES
+from selftaught.unroll.features import BOUND, SIZE
 from selftaught.unroll.program_files import BUNDLED, SPLITS, Program, program_of, read_programs
 from selftaught.unroll.settings import Settings
 from selftaught.unroll.source import FACTORS
 from selftaught.unroll.subject import Choice, NoLoopsError, Subject, subject_of
 
-OBSERVATIONS = spaces.Box(0.0, 16.0, (len(COUNTS) + len(SHARES),), np.float32)
+OBSERVATIONS = spaces.Box(-BOUND, BOUND, (SIZE,), np.float32)
 ACTIONS = spaces.Discrete(len(FACTORS))
 log = logging.getLogger(__name__)
 

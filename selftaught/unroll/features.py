@@ -9,13 +9,33 @@ import numpy as np
 from selftaught.unroll.ir import Cycle, Instruction
 from selftaught.unroll.profile import Profile
 
-COUNTS = (
-    *("trips", "depth", "blocks", "exits", "instructions", "loads", "stores", "integer", "float", "divisions", "calls"),
-    *("selects", "phis", "unit_strides", "other_strides", "indirect", "recurrence", "narrowest_bytes"),
-    *("vector_width", "interleave", "unroll"),
-)
-"""Observed on a logarithmic scale."""
-SHARES = ("share", "unpredictable", "constant_trips", "encloses", "fully_unrolled", "x86_64", "aarch64", "modelled")
+COUNTS = {
+    "trips": 130,
+    "depth": 1.4,
+    "blocks": 1.3,
+    "exits": 1,
+    "instructions": 17,
+    "loads": 2,
+    "stores": 0.5,
+    "integer": 4.5,
+    "float": 0.8,
+    "divisions": 0.1,
+    "calls": 0,
+    "selects": 0.1,
+    "phis": 2,
+    "unit_strides": 1.5,
+    "other_strides": 0.1,
+    "indirect": 0.5,
+    "recurrence": 1.5,
+    "narrowest_bytes": 2.7,
+    "vector_width": 1.5,
+    "interleave": 1.1,
+    "unroll": 1.4,
+}
+"""Each is observed in doublings from this typical value. Uncentred, they would teach a small network little."""
+SHARES = {"share": 0.45, "unpredictable": 0.08}
+FLAGS = ("constant_trips", "encloses", "fully_unrolled", "aarch64", "other_machine", "modelled")
+SIZE, BOUND = len(COUNTS) + len(SHARES) + len(FLAGS), 5.0
 
 _KINDS = {
     "load": "loads",
@@ -31,8 +51,10 @@ _KEEP_STRIDE = ("add", "sub", "or", "xor", "sext", "zext", "trunc", "getelementp
 
 
 def observation_of(features: Mapping[str, float]) -> np.ndarray:
-    counts = np.log2(1 + np.array([features.get(name, 0) for name in COUNTS])) / 4
-    return np.concatenate([counts, [features.get(name, 0) for name in SHARES]]).astype(np.float32)
+    counts = [np.log2((1 + features.get(name, 0)) / (1 + typical)) * 1.25 for name, typical in COUNTS.items()]
+    counts[0] /= 4  # trips span far more doublings than the rest
+    shares = [4 * (features.get(name, 0) - typical) for name, typical in SHARES.items()]
+    return np.array([*counts, *shares, *(features.get(name, 0) for name in FLAGS)], np.float32).clip(-BOUND, BOUND)
 
 
 def _kind(instruction: Instruction) -> str | None:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from selftaught.errors import UserError
 from selftaught.unroll import processes
@@ -14,13 +13,14 @@ from selftaught.unroll.profile import Profile
 from selftaught.unroll.remarks import Effect
 from selftaught.unroll.runs import Runner
 from selftaught.unroll.source import MAIN, Position
-from selftaught.unroll.toolchain import ToolError
+from selftaught.unroll.toolchain import ToolError, call
 
 HOT = 0.02
 """The least share of a run's instructions for which a loop is tuned."""
 _UNTRANSFORMED = ("-fno-unroll-loops", "-fno-vectorize", "-fno-slp-vectorize", "-w")
 _NO_PASSES = ("-Xclang", "-disable-llvm-passes")
 _PROBE = 1000
+_DIRECTED = {"vectorize.": "has a vectorisation or OpenMP pragma", "unroll.": "has an unroll pragma already"}
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,6 @@ class Loop:
     def owns(self, position: Position) -> bool:
         """Whether code from there is this loop's, and not an inner loop's."""
         return self.start <= position <= self.end and not any(start <= position <= end for start, end in self.inner)
-
-    @classmethod
-    def restored(cls, stored: dict[str, Any]) -> "Loop":
-        positions: dict[str, Any] = {name: Position(*stored[name]) for name in ("start", "end")}
-        positions["inner"] = [[Position(*each) for each in pair] for pair in stored["inner"]]
-        return cls(**stored | positions)
 
 
 def find_loops(builder: Builder, runner: Runner) -> list[Loop]:
@@ -89,16 +83,21 @@ def _count(profile: Profile, builder: Builder, runner: Runner) -> None:
     ir, runtime = builder.folder / "counting.ll", builder.folder / "runtime.c"
     ir.write_text(profile.ir, "utf-8")
     runtime.write_text(profile.runtime)
-    executable = builder.link("counting", ir, runtime, options=["-O1", "-w", "-g0", *_NO_PASSES])
+    counter = runtime.with_suffix(".o")  # without the user's flags, whose macros could clash with it
+    call([builder.toolchain.clang, *builder.toolchain.flags, "-fPIC", "-c", runtime, "-o", counter], builder.folder)
+    executable = builder.link("counting", ir, counter, options=["-O1", "-w", "-g0", *_NO_PASSES])
     with processes.alone():
         ran = runner.start(executable, 20 * runner.limit)
     if ran.failure or not profile.read(ran.stderr):
-        reason = ran.failure or "ended by _exit, or closed standard error. Let it return from main"
-        raise UserError(f"The loops of {builder.program.source} cannot be counted: with counters added, it {reason}.")
+        reason = ran.failure or "never ran its exit handlers, or closed standard error"
+        raise UserError(
+            f"The loops of {builder.program.source} cannot be counted: with counters added, it {reason}. "
+            f"It must return from main or call exit. {runner.complaint}".rstrip()
+        )
 
 
 def _as_written(builder: Builder, factors: dict[Position, int]) -> list[Cycle]:
-    return list(builder.ir(builder.source.with_pragmas(factors, numbered=True), *_NO_PASSES).cycles())
+    return list(builder.ir(builder.source.with_pragmas(factors, numbered=True), "-funroll-loops", *_NO_PASSES).cycles())
 
 
 def _obstacle(loops: Sequence[Loop], builder: Builder) -> str | None:
@@ -108,19 +107,24 @@ def _obstacle(loops: Sequence[Loop], builder: Builder) -> str | None:
         cycles = _as_written(builder, counts)
     except ToolError as error:
         if any(at.file != MAIN for at in counts) and "to follow '#pragma" not in str(error):
-            return "is in a header that does not compile when copied into the source"
-        return "takes no pragma where it stands, as inside a macro"
+            said = next((line.partition("error: ")[2] for line in str(error).splitlines() if "error: " in line), "")
+            return f"is in a header that does not compile when copied into the source ({said})"
+        cycles = []
     for start, count in counts.items():
         if {each.hints.get("llvm.loop.unroll.count") for each in cycles if each.start == start} != {str(count)}:
-            return "takes no pragma where it stands, as inside a macro"
+            hidden = " or after a #line directive" * builder.source.renumbers()
+            return f"takes no pragma where it stands, as inside a macro{hidden}"
     return None
 
 
 def _probed(loops: list[Loop], builder: Builder) -> list[Loop]:
-    directed = {each.start for each in _as_written(builder, {}) if any(".unroll." in hint for hint in each.hints)}
-    loops = [
-        replace(each, skipped="has an unroll pragma already") if each.start in directed else each for each in loops
-    ]
+    directed = {
+        cycle.start: reason
+        for cycle in _as_written(builder, {})
+        for hint, reason in _DIRECTED.items()
+        if any(name.startswith(f"llvm.loop.{hint}") for name in cycle.hints)
+    }
+    loops = [replace(each, skipped=directed.get(each.start, each.skipped)) for each in loops]
     if _obstacle([loop for loop in loops if not loop.skipped], builder) is None:
         return loops
     return [loop if loop.skipped else replace(loop, skipped=_obstacle([loop], builder)) for loop in loops]

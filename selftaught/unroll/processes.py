@@ -1,6 +1,7 @@
 """Running a command under limits, and the lock that keeps all other work of ours away from a timing."""
 
 import fcntl
+import logging
 import os
 import selectors
 import signal
@@ -17,6 +18,8 @@ from selftaught.errors import UserError
 OUTPUT_LIMIT = 256 * 2**20
 # Not the temporary directory: schedulers give each job its own, and the lock is for the whole host.
 _LOCK = "/tmp/selftaught-timing"
+_PATIENCE = 30.0
+log = logging.getLogger(__name__)
 
 
 class Ran(NamedTuple):
@@ -92,7 +95,16 @@ def _locked(path: str, mode: int) -> Iterator[None]:
         os.chmod(path, 0o644)  # other users need only read it
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, mode)
+        try:
+            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            notice = threading.Timer(_PATIENCE, log.warning, ["Waiting for another selftaught, which holds %s.", path])
+            notice.daemon = True
+            notice.start()
+            try:
+                fcntl.flock(descriptor, mode)
+            finally:
+                notice.cancel()
         yield
     finally:
         os.close(descriptor)

@@ -14,8 +14,8 @@ static unsigned long long counts[EDGES];
 void selftaught_count(int edge) { counts[edge]++; }
 __attribute__((destructor)) static void report(void) {
     for (int edge = 0; edge < EDGES; edge++)
-        if (counts[edge]) fprintf(stderr, "\\nselftaught-edge %d %llu", edge, counts[edge]);
-    fputs("\\nselftaught-edges-end\\n", stderr);
+        if (counts[edge]) dprintf(2, "\\nselftaught-edge %d %llu", edge, counts[edge]);
+    dprintf(2, "\\nselftaught-edges-end\\n");
 }
 """
 

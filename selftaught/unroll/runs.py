@@ -30,20 +30,26 @@ class Runner:
     def __init__(self, program: Program, toolchain: Toolchain, baseline: Path) -> None:
         self.program, self.toolchain = program, toolchain
         self._files = {name: program.cwd / name for name in program.compare if name not in STREAMS}
+        named = {path: path.stat() for word in program.args if os.path.isfile(path := program.cwd / word)}
         try:
             with processes.alone():
                 began = time.monotonic()  # a runner's own figure leaves out its overhead
                 self.first, self._expected = self._outcome(baseline, toolchain.settings.timeout)
         except WrongRunError as error:
-            hint = " Give it a smaller input, or raise the timeout." * ("did not end" in str(error))
+            hint = " Give it a smaller input, raise the timeout, or end what it starts." * ("did not end" in str(error))
             raise UserError(f"Before any tuning, {program.source} {error}.{hint}") from None
         self.limit = 10 * (time.monotonic() - began) + 5
         """The seconds that any later run may take."""
         self.require_steady(baseline)
-        named = [path for word in program.args if os.path.isfile(path := program.cwd / word)]
-        sizes = [path.stat().st_size for path in named]
-        self.inputs = digest_of(program.args, program.stdin, sizes, self._expected)
-        """Any other input that matters shows in the outputs."""
+        read = [path for path, old in named.items() if path.is_file() and path.stat().st_mtime_ns == old.st_mtime_ns]
+        self.inputs = digest_of(program.args, program.stdin, read, self._expected)
+
+    @property
+    def complaint(self) -> str:
+        """What the baseline said, if its exit status is not zero."""
+        said = (self.first.stderr or self.first.stdout)[-500:].decode(errors="replace").strip()
+        status = self.first.status
+        return f"It exits with status {status}; does it need arguments or input? {said}".strip() if status else ""
 
     def require_steady(self, baseline: Path) -> None:
         try:

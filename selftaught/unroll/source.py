@@ -19,6 +19,13 @@ FACTORS = (0, 1, 2, 4, 8, 16)
 ACTION_NAMES = ("default", "none", *map(str, FACTORS[2:]))
 _MARKER = re.compile(rb'^# (\d+) "(.*)" ([12])\b', re.MULTILINE)
 _ESCAPE = re.compile(rb"\\([0-7]{3}|.)")
+_LINE = re.compile(rb"^[ \t]*#[ \t]*(line[ \t]+)?\d", re.MULTILINE)
+_COPY = b"""/* A copy of %s, with unroll pragmas. */
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wunused-function"
+#pragma GCC diagnostic ignored "-Wunused-variable"
+#pragma GCC diagnostic ignored "-Wunused-macros"
+"""
 _ONCE = re.compile(rb"\s*#\s*pragma\s+once\b")
 _QUOTED_INCLUDE = re.compile(rb'^(\s*#\s*include\s*")([^"]+)')
 
@@ -62,9 +69,12 @@ class _Inclusion:
         return {self.file}.union(*(child.files() for child in self.children.values()))
 
 
+def quoted(file: str) -> bytes:
+    return b'"%s"' % re.sub(rb"[^ -~]|[\"\\?]", lambda match: b"\\%03o" % match[0][0], os.fsencode(file))
+
+
 def line_directive(number: int, file: str) -> bytes:
-    name = re.sub(rb"[^ -~]|[\"\\?]", lambda match: b"\\%03o" % match[0][0], os.fsencode(file))
-    return b'#line %d "%s"\n' % (number, name)
+    return b"#line %d %s\n" % (number, quoted(file))
 
 
 def _unescaped(match: re.Match[bytes]) -> bytes:
@@ -83,7 +93,11 @@ class Source:
             elif len(stack) > 1 and os.path.isfile((child := stack.pop()).file):  # not <built-in>
                 stack[-1].children[int(number) - 1] = child
         self._root = stack[0]
-        self.headers = sorted(self._root.files() - {MAIN})
+        self.headers = {file: read_source(Path(file)) for file in sorted(self._root.files() - {MAIN})}
+
+    def renumbers(self) -> bool:
+        """Whether `#line` directives hide where code really stands, as in a parser generator's output."""
+        return any(map(_LINE.search, [self.text, *self.headers.values()]))
 
     def with_pragmas(self, factors: Mapping[Position, int], numbered: bool) -> bytes:
         """The source with a pragma before each loop. A header that gets one is copied in where it was included.
@@ -94,7 +108,7 @@ class Source:
         return text if numbered or not self.text.startswith(codecs.BOM_UTF8) else codecs.BOM_UTF8 + text
 
     def _render(self, node: _Inclusion, factors: Mapping[Position, int], numbered: bool) -> list[bytes]:
-        text = self.text if node.file == MAIN else read_source(Path(node.file))
+        text = self.text if node.file == MAIN else self.headers[node.file]
         lines = text.removeprefix(codecs.BOM_UTF8).splitlines(keepends=True)
         newline = b"\r\n" if b"\r\n" in self.text else b"\n"
         changed = {at.file for at in factors}
@@ -109,9 +123,9 @@ class Source:
         for number, line in enumerate(lines, start=1):
             if (child := node.children.get(number)) and child.files() & changed:
                 name = re.sub(rb"[^\w.+-]", b"_", os.fsencode(os.path.basename(child.file)))
-                parts += [b"/* A copy of %s, with unroll pragmas. */" % name, newline]
+                parts += [_COPY.replace(b"\n", newline) % name]
                 parts += [*self._render(child, factors, numbered), newline]
-                parts += [b"/* End of %s. */" % name, newline, mark(number + 1)]
+                parts += [b"#pragma GCC diagnostic pop", newline, b"/* End of %s. */" % name, newline, mark(number + 1)]
                 continue
             if node.file != MAIN:
                 line = newline if _ONCE.match(line) else self._repointed(line, node.file)

@@ -71,6 +71,9 @@ class Store:
         with self._open() as database:
             return database.execute("SELECT value FROM results WHERE kind = ? AND key = ?", (kind, key)).fetchone()
 
+    def knows(self, kind: str, key: str) -> bool:
+        return self._find(kind, key) is not None
+
     def remember(self, kind: str, key: str, program: str, work: Callable[[], Any]) -> Any:
         """The stored result, or that of `work`, as JSON gives it back. Of two that race, both get the first."""
         while (row := self._find(kind, key)) is None:

@@ -5,7 +5,6 @@ import os
 import shutil
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ from selftaught.unroll.ratios import Verdict
 from selftaught.unroll.remarks import Effect
 from selftaught.unroll.runs import Runner, WrongRunError
 from selftaught.unroll.settings import Settings
-from selftaught.unroll.source import FACTORS, MAIN, Position
+from selftaught.unroll.source import FACTORS, MAIN, Position, quoted
 from selftaught.unroll.store import Store, digest_of, host
 from selftaught.unroll.toolchain import Toolchain, ToolError
 
@@ -55,38 +54,37 @@ class Subject:
 
     def __init__(self, program: Program, settings: Settings) -> None:
         self.program, self.settings = program, settings
-        self._store = Store(settings.store)
+        self.store = Store(settings.store)
         self.builder = builder = Builder(program, Toolchain(settings))
         self._baseline = builder.link("baseline")
         self._twin = Path(shutil.copy(self._baseline, builder.folder / "twin"))
         self.runner = Runner(program, builder.toolchain, self._baseline)
-        found = self._remember("loops", [builder.text, self.runner.inputs], self._find_loops)
-        self.hot_loops = [Loop.restored(each) for each in found]
+        self.hot_loops = find_loops(builder, self.runner)
+        # The counts betray a change of input that neither the arguments nor the outputs show.
+        self._work = digest_of(self.runner.inputs, [(each.entries, each.features["trips"]) for each in self.hot_loops])
+        self._linked = digest_of(self._baseline)
         self.loops = [loop for loop in self.hot_loops if not loop.skipped][: settings.max_loops]
         """Those that are tuned."""
         if not self.loops:
             raise NoLoopsError(self._why_none())
-        target = {settings.machine: 1.0, "modelled": float(settings.modelled)}
+        target = {"aarch64": settings.machine == "aarch64", "modelled": settings.modelled}
+        target["other_machine"] = settings.machine not in ("x86_64", "aarch64")
         self.observations = np.stack([observation_of(loop.features | target) for loop in self.loops])
         self.untouched: Choice = (0,) * len(self.loops)
         self._builds = {self.untouched: Build(builder.baseline.code, self._of_loops(builder.baseline.effects))}
         self._measurements = {None: Measurement(PENALTY, "does not compile"), builder.baseline.code: Measurement(0.0)}
 
-    def _find_loops(self) -> list[dict[str, Any]]:
-        return [asdict(loop) for loop in find_loops(self.builder, self.runner)]
-
     def _remember(self, kind: str, key: list[Any], work: Callable[[], Any]) -> Any:
-        return self._store.remember(kind, digest_of(self.builder.rest, *key), self.program.name, work)
+        return self.store.remember(kind, digest_of(self.builder.rest, *key), self.program.name, work)
 
     def _why_none(self) -> str:
         message = f"{self.program.source} has no loop to tune"
         if self.hot_loops:
             return message + ":" + "".join(f"\n  {self.place(loop)} {loop.skipped}" for loop in self.hot_loops)
-        message += f": after optimisation, none runs {HOT:.0%} of its instructions."
-        if (first := self.runner.first).status:
-            said = (first.stderr or first.stdout)[-500:].decode(errors="replace").strip()
-            message += f" It exited with status {first.status}; does it need arguments or input? {said}"
-        return message.rstrip()
+        return (
+            f"{message}: after optimisation, none runs {HOT:.0%} of its instructions. Loops in further sources, and in "
+            f"processes that end by _exit, do not count. {self.runner.complaint}"
+        ).rstrip()
 
     def place(self, loop: Loop) -> str:
         file = self.program.source if loop.start.file == MAIN else loop.start.file
@@ -98,8 +96,14 @@ class Subject:
     def _of_loops(self, effects: dict[Position, Effect]) -> list[Effect]:
         return [effects.get(loop.start, Effect()) for loop in self.loops]
 
-    def text(self, choice: Choice, numbered: bool = True) -> bytes:
-        return self.builder.source.with_pragmas(self._factors(choice), numbered)
+    def text(self, choice: Choice) -> bytes:
+        """For experiments, in which the compiler's remarks must keep their positions."""
+        return self.builder.source.with_pragmas(self._factors(choice), numbered=True)
+
+    def written(self, choice: Choice, numbered: bool = False) -> bytes:
+        """For the user."""
+        text = self.builder.source.with_pragmas(self._factors(choice), numbered)
+        return text.replace(quoted(MAIN), quoted(self.builder.name))
 
     def build(self, choice: Choice) -> Build:
         def compile_it() -> tuple[str | None, list[Any]]:
@@ -110,7 +114,7 @@ class Subject:
             return code, [(loop.start, effects[loop.start]) for loop in self.hot_loops if loop.start in effects]
 
         if choice not in self._builds:
-            key = [self.builder.text, self.runner.inputs, sorted(self._factors(choice).items())]
+            key = [self.builder.text, [loop.start for loop in self.hot_loops], sorted(self._factors(choice).items())]
             code, effects = self._remember("build", key, compile_it)
             self._builds[choice] = Build(code, self._of_loops({Position(*at): Effect(*each) for at, each in effects}))
         return self._builds[choice]
@@ -119,7 +123,7 @@ class Subject:
     def _protocol(self) -> list[Any]:
         settings = self.settings
         how = [self.builder.text, settings.cpu] if settings.modelled else [settings.pairs, settings.runner]
-        return [self.builder.baseline.code, self.runner.inputs, host(), *how]
+        return [self._linked, self._work, host(), *how]
 
     def measure(self, choice: Choice) -> Measurement:
         """The same code as the baseline's gains exactly nothing, and is not run."""
@@ -138,15 +142,17 @@ class Subject:
         return gain if gain and abs(gain) > self.noise_floor else 0.0
 
     def _try(self, text: bytes) -> Any:
-        """Raw times, or an estimate, or how the candidate failed."""
-        try:
-            candidate = self._executable(text, "candidate")
-            if not self.settings.modelled:
+        """Raw times, or an estimate, or how the candidate failed twice: once may be a busy host or a lost link."""
+        for _ in range(2):
+            try:
+                candidate = self._executable(text, "candidate")
+                if self.settings.modelled:
+                    return estimates.estimate(self.builder, text, self._modelled_loops)
                 return self.runner.interleave([self._baseline, candidate], self.settings.pairs)
-        except WrongRunError as error:
-            self.runner.require_steady(self._baseline)  # output that follows the clock is no candidate's fault
-            return str(error)
-        return estimates.estimate(self.builder, text, self._modelled_loops)
+            except WrongRunError as error:
+                failure = str(error)
+                self.runner.require_steady(self._baseline)  # output that follows the clock is no candidate's fault
+        return failure
 
     def _executable(self, text: bytes, name: str) -> Path:
         """Built, and run once to check it unless a timing will."""
@@ -195,7 +201,7 @@ class Subject:
         verdicts = {None: Verdict(PENALTY, PENALTY, PENALTY), self.builder.baseline.code: Verdict(0.0, 0.0, 0.0)}
         try:
             built = [
-                self._executable(self.text(each, numbered), f"final-{n}") for n, each in enumerate(distinct.values())
+                self._executable(self.written(each, numbered), f"final-{n}") for n, each in enumerate(distinct.values())
             ]
             if self.settings.modelled:
                 verdicts |= {code: Verdict(*[self.measure(choice).gain] * 3) for code, choice in distinct.items()}

@@ -21,6 +21,8 @@ _REFUSED = {
     r"-O0": "unroll pragmas do nothing without optimisation",
     r"-flto(=.*)?": "the compiler's remarks on each loop would be lost at link time",
 }
+_DROPPED = re.compile(r"--?save-temps|-f(file|debug)-prefix-map=|-MM?D$")
+"""These change no code, but would hide positions or leave files behind."""
 # Two builds of one source must give the same code.
 _NO_CLOCK = ("-Wno-builtin-macro-redefined", '-D__DATE__="Jan  1 1970"', '-D__TIME__="00:00:00"', '-D__TIMESTAMP__=""')
 
@@ -116,6 +118,8 @@ def split_flags(program: Program) -> tuple[list[str], list[Path]]:
             flags.append(word)
         elif reason := next((why for pattern, why in _REFUSED.items() if re.fullmatch(pattern, word)), None):
             raise UserError(f"Leave out the flag {word}: {reason}.")
+        elif _DROPPED.match(word):
+            continue
         elif word.startswith("-") or not word.endswith(_SOURCES):
             flags.append(word)
         elif not os.path.isfile(path := program.folder / word):

@@ -16,6 +16,7 @@ class Outcome(NamedTuple):
     text: bytes
     verdict: Verdict | None
     """The winner's, if there was one and it behaved."""
+    failure: str | None = None
 
 
 def plainest(subject: Subject, choice: Choice) -> Choice:
@@ -26,22 +27,23 @@ def plainest(subject: Subject, choice: Choice) -> Choice:
     return choice
 
 
-def conclude(subject: Subject, winner: Choice) -> Outcome:
-    verdict = None
-    # A program that prints its line numbers keeps them only with `#line` directives.
+def conclude(subject: Subject, winner: Choice, original: bytes) -> Outcome:
+    failure = None
+    # A program that prints its file's name or line numbers keeps them only with `#line` directives.
     for numbered in (False, True) if any(winner := plainest(subject, winner)) else ():
         try:
             [verdict] = subject.confirm([winner], numbered)
-        except (WrongRunError, ToolError):
+        except (WrongRunError, ToolError) as error:
+            failure = str(error) if isinstance(error, WrongRunError) else "did not build"
             continue
         if verdict.clear:
-            return Outcome(winner, subject.text(winner, numbered), verdict)
-        break
-    return Outcome(subject.untouched, subject.program.source.read_bytes(), verdict)
+            return Outcome(winner, subject.written(winner, numbered), verdict)
+        return Outcome(subject.untouched, original, verdict)
+    return Outcome(subject.untouched, original, None, failure)
 
 
 def report(subject: Subject, outcome: Outcome, measured: list[Choice], out: Path) -> str:
-    rows = [("loop", "share", "trips", "factor", "at -O3", "as written")]
+    rows = [("loop", "share", "trips", "factor", f"at {subject.builder.level}", "as written")]
     before, after = (subject.build(choice).effects for choice in (subject.untouched, outcome.choice))
     for loop, action, old, new in zip(subject.loops, outcome.choice, before, after, strict=True):
         figures = f"{loop.share:.0%}", f"{loop.features['trips']:,.0f}"
@@ -60,9 +62,10 @@ def report(subject: Subject, outcome: Outcome, measured: list[Choice], out: Path
     figure = outcome.verdict and outcome.verdict.describe(subject.settings.modelled)
     if not any(outcome.choice):
         lines += [f"The best, checked afresh: {figure}."] if figure else []
+        lines += [f"The best was rejected when checked afresh: it {outcome.failure}."] if outcome.failure else []
         lines.append(f"No gain stands clear of the noise, so {out} is the source unchanged.")
         return "\n".join(lines)
-    lines.append(f"Speed-up over -O3: {figure}.")
+    lines.append(f"Speed-up over {subject.builder.level}: {figure}.")
     lines.append(f"Wrote {out}. Its output and exit status equal the original's.")
     changed = [loop for loop, action in zip(subject.loops, outcome.choice, strict=True) if action]
     if headers := sorted({loop.start.file for loop in changed} - {MAIN}):
