@@ -3,7 +3,7 @@ BIN := .venv/bin
 DEMO := runs/demo
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint install
+.PHONY: demo test test-packages lint install
 
 # Trains on this Python's standard library. Run again, it resumes; remove runs/demo to start over.
 demo: .venv/installed
@@ -11,14 +11,17 @@ demo: .venv/installed
 	$(BIN)/selftaught test --run_dir $(DEMO)
 	$(BIN)/selftaught predict --run_dir $(DEMO) --data.prompt 'def parse(self, '
 
-test: lint
-	@sh scripts/system-packages.sh "$(PYTHON)" tests
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+test:
+	@$(MAKE) --no-print-directory --jobs 2 lint test-packages
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p selftaught
+
+test-packages: | $(BIN)/pip
+	@sh scripts/system-packages.sh "$(PYTHON)" tests
 
 install: .venv/installed
 

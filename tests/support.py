@@ -5,11 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import warm
 from lightning.pytorch import Callback, LightningModule
 
 from selftaught.datamodules import Experience
@@ -54,12 +56,32 @@ def started(*arguments):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def spawn(*arguments, status=0):
-    """Every rank holds the pipes, so a rank that hangs fails the test."""
+def spawn_cold(*arguments, status=0):
+    """In a new interpreter, for what depends on imports: warnings, variables that libraries read, and the launcher."""
     with started(*arguments) as process:
         out, err = process.communicate(timeout=240)
     assert process.returncode == status, err
     return Result(process.returncode, out, err)
+
+
+def spawn(*arguments, status=0):
+    """Every rank holds the pipes, so a rank that hangs fails the test."""
+    pipes = [os.pipe(), os.pipe()]
+    pid = warm.start(list(map(str, arguments)), *(theirs for _, theirs in pipes))
+    for _, theirs in pipes:
+        os.close(theirs)
+    with open(pipes[0][0]) as out, open(pipes[1][0]) as err, ThreadPoolExecutor(2) as pool:
+        readers = [pool.submit(each.read) for each in (out, err)]
+        try:
+            hanging = wait(readers, timeout=240).not_done
+        finally:
+            if not all(reader.done() for reader in readers):
+                os.killpg(pid, signal.SIGKILL)
+            code = warm.wait()
+        result = Result(code, *(reader.result() for reader in readers))
+    assert not hanging, result.err
+    assert result.status in (status if isinstance(status, tuple) else [status]), result.err
+    return result
 
 
 def checkpoint_of(run_dir):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from support import TWO_RANKS, checkpoint_of, rows_of, spawn
+from support import TWO_RANKS, checkpoint_of, rows_of, spawn_cold
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from selftaught.cli import configs
@@ -27,11 +27,11 @@ def test_help(cli):
 
 
 def test_a_default_run_makes_its_directory_and_prints_no_warning(fit):
-    result = spawn(*fit, *TWO_RANKS)
+    result = spawn_cold(*fit, *TWO_RANKS)
     (run_dir,) = Path("runs").iterdir()
     assert f"selftaught fit --run_dir {run_dir}" in result.err
     assert [line.split()[0] for line in result.err.splitlines() if "%" not in line][2:] == ["Training", "Finished"]
-    tested = spawn("test", "--run_dir", run_dir)
+    tested = spawn_cold("test", "--run_dir", run_dir)
     assert "test/bits_per_byte" in tested.out
     assert len(tested.err.splitlines()) == 1
     assert {"config.yaml", "checkpoints", "metrics.csv", "test.json", "tokenizer"} <= set(os.listdir(run_dir))
@@ -138,7 +138,7 @@ def test_a_mistake_exits_with_one_short_message(cli, fit, mistake, message):
 
 
 def test_a_mistake_is_reported_once_under_two_ranks(fit):
-    result = spawn(*fit, *TWO_RANKS, "--model.network.vocab_size", 48000, status=2)
+    result = spawn_cold(*fit, *TWO_RANKS, "--model.network.vocab_size", 48000, status=2)
     assert result.err.count("selftaught: ") == 1
     assert "Traceback" not in result.err
 

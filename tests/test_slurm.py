@@ -11,7 +11,7 @@ import cluster
 import pytest
 from cluster import slurm, wait_for
 from lightning.pytorch import Callback
-from support import TWO_RANKS, assert_same_run, checkpoint_of, spawn
+from support import TWO_RANKS, assert_same_run, checkpoint_of, spawn, spawn_cold
 
 
 class Waiting(Callback):
@@ -86,15 +86,15 @@ def test_a_prepared_model_needs_no_network(fit):
         "--data.batch_size",
         1,
     ]
-    spawn("prepare", *fit)
+    spawn_cold("prepare", *fit)
     os.environ["HF_HUB_OFFLINE"] = "1"
-    assert "test/loss" in spawn("test", *fit, "--data.test_tokens", 16).out
+    assert "test/loss" in spawn_cold("test", *fit, "--data.test_tokens", 16).out
 
 
-def test_a_model_that_was_not_prepared_says_what_to_do(cli, fit):
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    result = spawn("fit", "--config", "rlvr", "--model.name", "nobody/nothing", status=2)
-    assert "selftaught prepare" in result.err
+def test_a_model_that_was_not_prepared_says_what_to_do(cli, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert "selftaught prepare" in cli("fit", "--config", "rlvr", "--model.name", "nobody/nothing", status=2).err
 
 
 def test_a_full_disk_leaves_the_checkpoint_before_usable(cli, fit):

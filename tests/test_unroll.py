@@ -111,10 +111,10 @@ def test_nothing_that_the_program_needs_is_overwritten_unasked(cli):
         ("other.c", "--overwrite"),
         ("a.c", "--overwrite"),
         ("link.c", "--overwrite"),
-        ("find.h", "needs"),
         (".", "plain file"),
     ):
         assert message in cli("unroll", "a.c", "--out", out, status=2).err
+    assert "needs" in cli("unroll", "a.c", "--out", "find.h", "--overwrite", status=2).err
     assert "#pragma" not in Path("a.c").read_text() + Path("find.h").read_text()
     cli("unroll", "a.c", "--out", "a.c", "--overwrite", *MODELLED)
     assert "#pragma" in Path("a.c").read_text()

@@ -1,0 +1,92 @@
+"""What holds for all four workloads alike."""
+
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from lightning.pytorch import Callback
+from support import TWO_RANKS, checkpoint_of, rows_of, spawn
+from test_reptile import SMALL as REPTILE
+from test_rlvr import TINY as TINY_RLVR
+from tiny_models import PROBLEMS, taught, write_records
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+EVERY_STEP = ["--trainer.log_every_n_steps", 1, "--trainer.accelerator", "cpu"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return str(taught(tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture(params=["curriculum", "ppo", "reptile", "rlvr"])
+def workload(request, fit):
+    if request.param == "rlvr":
+        write_records(Path("problems.jsonl"), PROBLEMS)
+        Path("rlvr.yaml").write_text(yaml.safe_dump(TINY_RLVR))
+        fit = ["fit", "--config", "rlvr", "--config", "rlvr.yaml", "--model.name", request.getfixturevalue("model")]
+        fit += ["--model.estimator", "ppo", "--data.rounds", 1]
+    elif request.param == "ppo":
+        fit = ["fit", "--config", "cartpole", "--data.env", "Pendulum-v1", "--model.normalize_observations", "true"]
+        fit += ["--data.num_envs", 2, "--data.total_env_steps", 256, "--data.eval_max_steps", 5]
+    return [*(REPTILE if request.param == "reptile" else fit), *EVERY_STEP]
+
+
+def test_bf16_trains_and_its_first_update_sees_the_probabilities_that_were_sampled(cli, workload):
+    cli(*workload, "--trainer.precision", "bf16-mixed", "--trainer.max_steps", 2, "--run_dir", "run")
+    assert all(weight.dtype != torch.bfloat16 for weight in checkpoint_of("run")["state_dict"].values())
+    first = rows_of("run")[0]
+    if "train/approx_kl" in first:
+        assert abs(float(first["train/approx_kl"])) < 1e-3
+        assert float(first["train/clip_fraction"]) == 0
+
+
+class NoDoubles(Callback, TorchFunctionMode):
+    """Apple's GPU has no float64. On a CPU, what would go there is whatever is given a device or enters a layer."""
+
+    checked = 0
+
+    def refuse(self, values, where):
+        NoDoubles.checked += 1
+        assert not any(torch.is_tensor(each) and each.dtype == torch.float64 for each in tree_leaves(values)), where
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        placed = any(isinstance(each, torch.device) for each in (*args, *(kwargs or {}).values()))
+        if placed and function is not torch.empty:  # by which a checkpoint's host-side state is read
+            self.refuse(result, function)
+        return result
+
+    def setup(self, trainer, pl_module, stage):
+        self.hook = torch.nn.modules.module.register_module_forward_hook(lambda *call: self.refuse(call[1:], call[0]))
+        self.__enter__()
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        self.refuse([batch, pl_module.state_dict()], "a batch or a weight")
+
+    def teardown(self, *args, **kwargs):
+        self.__exit__(None, None, None)
+        self.hook.remove()
+
+    on_exception = teardown
+
+
+def test_no_float64_goes_to_the_models_device(cli, workload):
+    NoDoubles.checked = 0
+    cli(*workload, "--trainer.callbacks", f"{__name__}.NoDoubles", "--trainer.max_steps", 2, "--run_dir", "run")
+    cli("test", "--run_dir", "run")
+    assert NoDoubles.checked > 10
+
+
+def test_a_rank_that_dies_ends_the_job_with_an_error(workload, monkeypatch):
+    monkeypatch.setenv("FAULT", "SIGKILL:start:1:1")
+    spawn(*workload, *TWO_RANKS, "--trainer.callbacks", "support.Fault", status=(1, -signal.SIGKILL))
+
+
+def test_a_checkpoint_of_another_workload_is_refused_by_name(cli, workload):
+    Path("other").mkdir()
+    torch.save({"state_dict": {}, "selftaught": {"format": 1, "module": "Forecaster"}}, "other/a.ckpt")
+    assert "saved by Forecaster" in cli(*workload, "--model.init_from", "other/a.ckpt", status=2).err

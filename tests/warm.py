@@ -1,0 +1,111 @@
+"""Starts the command in processes that are forked from one which has already imported torch and Lightning.
+
+Those imports take most of a short run's time. Each fork is a real process with its own signals, pipes and exit status.
+The second rank is the first one's child, as Lightning would start it; only that child's imports are skipped too.
+"""
+
+import json
+import os
+import runpy
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache
+from types import SimpleNamespace
+
+
+@cache
+def _server():
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, __file__, str(theirs.fileno())], pass_fds=[theirs.fileno()], cwd="/"
+        )
+    return ours, ours.makefile(), process
+
+
+def start(arguments, stdout, stderr):
+    """The id of a process that leads its own group. Call `wait` before starting another."""
+    control, replies, _ = _server()
+    socket.send_fds(control, [b"."], [stdout, stderr])
+    control.sendall(json.dumps([arguments, dict(os.environ), os.getcwd()]).encode() + b"\n")
+    return int(replies.readline())
+
+
+def wait():
+    return int(_server()[1].readline())
+
+
+class _Rank:
+    """What Lightning's launcher uses of a Popen."""
+
+    returncode = None
+
+    def __init__(self, pid):
+        self.pid = pid
+
+    def poll(self):
+        if self.returncode is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+            self.returncode = os.waitstatus_to_exitcode(ended[1])
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+
+def _next_job(control):
+    """Returns in a new process, with the job that it is to run."""
+    while pipes := socket.recv_fds(control, 1, 2)[1]:
+        job = json.loads(control.makefile().readline())
+        if not (pid := os.fork()):
+            os.setsid()
+            for stream, pipe in enumerate(pipes, start=1):
+                os.dup2(pipe, stream)
+        for pipe in pipes:
+            os.close(pipe)
+        if not pid:
+            control.close()
+            return job
+        control.sendall(b"%d\n" % pid)
+        control.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    os._exit(0)
+
+
+def _with_spare_rank(job):
+    """Forks now, before any thread exists, the process that may become the second rank."""
+    from lightning.pytorch.strategies.launchers import subprocess_script
+    from lightning.pytorch.utilities import rank_zero_only
+
+    orders, to_spare = os.pipe()
+    if not (pid := os.fork()):
+        os.close(to_spare)
+        with open(orders) as file:
+            if not (order := file.readline()):
+                os._exit(0)
+        rank_zero_only.rank = 1  # which Lightning reads from the environment when it is imported
+        return json.loads(order)
+    os.close(orders)
+
+    def launch(command, env, cwd):
+        if env["LOCAL_RANK"] != "1":
+            return subprocess.Popen(command, env=env, cwd=cwd)
+        with open(to_spare, "w") as file:
+            print(json.dumps([command[3:], env, cwd or os.getcwd()]), file=file)
+        return _Rank(pid)
+
+    subprocess_script.subprocess = SimpleNamespace(Popen=launch)
+    return job
+
+
+if __name__ == "__main__":
+    import selftaught.cli.commands  # noqa: F401
+
+    arguments, environment, folder = _with_spare_rank(_next_job(socket.socket(fileno=int(sys.argv[1]))))
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+    sys.argv[1:] = arguments
+    runpy.run_module("selftaught", run_name="__main__", alter_sys=True)
