@@ -37,8 +37,9 @@ class Checkpointer(Checkpoint):
         self._restored_row = checkpoint.get(checkpoints.HEADER, {}).get("metrics_row", {})
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        kind = next(each for each in type(pl_module).__mro__ if not each.__module__.startswith("torch."))  # not FSDP's
         checkpoints.header(checkpoint).update(
-            module=type(pl_module).__name__, finished=loop.finished(trainer), metrics_row=dict(self.metrics.last_row)
+            module=kind.__name__, finished=loop.finished(trainer), metrics_row=dict(self.metrics.last_row)
         )
         # max_time then limits each start and not their sum, so the same command always makes progress.
         checkpoint["callbacks"].pop(Timer.__qualname__, None)

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 
-from selftaught import loop
+from selftaught import loop, shards
 from selftaught.checkpoints import CheckpointFolder
 from selftaught.errors import DivergenceError
 from selftaught.protocols import KeepsRun
@@ -32,7 +32,7 @@ class DivergenceGuard(Callback):
         if not loop.ends_step(trainer):
             return
         with torch.no_grad():
-            norm = torch.nn.utils.get_total_norm(self._weights).float()
+            norm = torch.nn.utils.get_total_norm([shards.local(weight) for weight in self._weights]).float()
         figures = torch.stack([torch.as_tensor(self._loss_total, device=norm.device), norm])
         self._loss_total = 0.0
         ranks = loop.gather(trainer, figures).tolist()

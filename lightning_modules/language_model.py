@@ -4,6 +4,7 @@ Unlike the original's loop, it has no padding in the loss, reports on held-out t
 """
 
 import math
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from selftaught import checkpoints, loop
+from selftaught import checkpoints, loop, shards
 from selftaught.errors import UserError, require_at_least, require_betas, require_fraction
 from selftaught.exhibits import Exhibit, Table
 from selftaught.language.batches import IGNORED, TextBatch, TextSource
@@ -23,6 +24,7 @@ from selftaught.language.networks.base import Architecture, Network, Output
 from selftaught.language.networks.decoder import Decoder
 from selftaught.language.tokenizer import Tokenizer, require_same_tokenizer, tokenizer_from_files
 from selftaught.muon import Muon
+from selftaught.strategies.base import in_step, require_supported
 
 CHECKPOINT_KEY = "language"
 
@@ -122,13 +124,15 @@ class LanguageModel(LightningModule):
         embeddings = {id(each.weight) for each in self.network.modules() if isinstance(each, nn.Embedding)}
         groups: dict[str, list[nn.Parameter]] = {"hidden": [], "outer": [], "vectors": []}
         for weight in self.network.parameters():
-            outer = id(weight) in embeddings or weight.ndim != 2 or len(weight) in (1, self.tokenizer.vocab_size)
-            groups["vectors" if weight.ndim < 2 else "outer" if outer else "hidden"].append(weight)
+            shape = shards.shape_of(weight)
+            outer = id(weight) in embeddings or len(shape) != 2 or shape[0] in (1, self.tokenizer.vocab_size)
+            groups["vectors" if len(shape) < 2 else "outer" if outer else "hidden"].append(weight)
         parameters: list[dict[str, Any]] = [
             {"params": groups["hidden"], "muon": self.optimizer == "muon"},
             {"params": groups["outer"]},
             {"params": groups["vectors"], "weight_decay": 0.0},
         ]
+        parameters = [group for group in parameters if group["params"]]  # as DeepSpeed would, under the scheduler
         kind = Muon if self.optimizer == "muon" else torch.optim.AdamW
         optimizer = kind(parameters, self.lr, self.betas, weight_decay=self.weight_decay, foreach=True)
         schedule = (self.warmup_steps, self.decay_fraction, self.source.total_steps)
@@ -160,30 +164,35 @@ class LanguageModel(LightningModule):
     def score(self, batch: TextBatch) -> torch.Tensor:
         training = self.network.training
         self.network.eval()
-        with self.trainer.precision_plugin.forward_context():
+        with self.trainer.precision_plugin.forward_context(), self._in_step():
             sums = self._row_sums(TextBatch(*(part.to(self.device) for part in batch)))
         self.network.train(training)
         return sums
 
+    def _in_step(self) -> AbstractContextManager[None]:
+        return in_step(self._trainer, self.network, lambda: self.network(torch.tensor([[0]], device=self.device)))
+
     def predict_step(self, batch: str, batch_idx: int) -> str:
         return self.generate(batch)
 
+    @torch.no_grad()
     def generate(self, prompt: str) -> str:
-        """The prompt and its continuation. torch's seed decides the sample."""
-        return continue_text(
-            self.network,
-            self.tokenizer,
-            prompt,
-            context=self.context,
-            max_new_tokens=self.max_new_tokens,
-            temperature=self.temperature,
-            top_k=self.top_k,
-        )
+        """The prompt and its continuation. torch's seed decides the sample. If layers are split, all ranks must ask."""
+        with self._in_step():
+            return continue_text(
+                self.network,
+                self.tokenizer,
+                prompt,
+                context=self.context,
+                max_new_tokens=self.max_new_tokens,
+                temperature=self.temperature,
+                top_k=self.top_k,
+            )
 
     def exhibits(self, scratch: Path) -> dict[str, Exhibit]:
         training, prompt = self.network.training, self.source.prompt
         self.network.eval()
-        # All ranks draw the same sample, so they make the same passes through the network.
+        # All ranks draw the same sample, so they skip the same levels of a network with early exits.
         with torch.random.fork_rng([]), self.trainer.precision_plugin.forward_context():
             torch.default_generator.manual_seed(self.global_step)
             text = self.generate(prompt or "\n" * (self.tokenizer.end_id is None))
@@ -195,6 +204,7 @@ class LanguageModel(LightningModule):
 
     def export(self, folder: str | Path) -> None:
         """Write the network and its tokenizer to a new folder, in Hugging Face's format."""
+        shards.require_whole(self)
         export_network(self.network, self.tokenizer, Path(folder))
 
     @property
@@ -211,7 +221,11 @@ class LanguageModel(LightningModule):
             return self.architecture.own_tokenizer()
         return _tokenizer_in(checkpoints.load(checkpoints.locate(self.init_from)))
 
+    def layers_to_shard(self) -> list[nn.Module]:
+        return shards.layers_of(self)
+
     def setup(self, stage: str) -> None:
+        require_supported(self.trainer)
         if hasattr(self, "network"):
             require_same_tokenizer(self.source.tokenizer, self.tokenizer, "the model")
         self.tokenizer, self.context = self.source.tokenizer, self.source.context

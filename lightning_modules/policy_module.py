@@ -13,6 +13,7 @@ from selftaught.errors import UserError
 from selftaught.rl import spaces
 from selftaught.rl.networks import MLP, Architecture
 from selftaught.rl.policy import Policy
+from selftaught.strategies.base import require_supported
 
 _KEYS = ("ppo", "reptile")
 
@@ -53,6 +54,7 @@ class PolicyModule(LightningModule):
     def configure_model(self) -> None:
         if hasattr(self, "policy") or self._trainer is None:
             return
+        require_supported(self.trainer)
         source = self.source
         self.policy = Policy(
             self.architecture, source.observation_space, source.action_space, self.normalize_observations

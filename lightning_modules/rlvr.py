@@ -6,16 +6,17 @@ advantage are left out of a step, unless an entropy, KL or value term could lear
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 
-from selftaught import checkpoints, loop
+from selftaught import checkpoints, loop, shards
 from selftaught.errors import UserError, require_at_least, require_betas, require_fraction
 from selftaught.language import hub
 from selftaught.reasoning import advantages
@@ -25,6 +26,7 @@ from selftaught.reasoning.objective import AnswerBatch, Group, Objective
 from selftaught.reasoning.policy import Lora, Policy
 from selftaught.reasoning.protocols import AnswerSource
 from selftaught.storage import new_folder
+from selftaught.strategies.base import in_step, require_supported, splits_layers
 
 CHECKPOINT_KEY = "rlvr"
 _ESTIMATORS = {"reinforce++": advantages.task_relative, "grpo": advantages.grpo, "rloo": advantages.rloo}
@@ -144,11 +146,20 @@ class RLVR(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         weights = [weight for weight in self.policy.parameters() if weight.requires_grad]
         fused = loop.can_fuse_optimizer(self.trainer)
-        return torch.optim.AdamW(weights, self.lr, self.betas, weight_decay=self.weight_decay, fused=fused)
+        optimizer = torch.optim.AdamW(weights, self.lr, self.betas, weight_decay=self.weight_decay, fused=fused)
+        # DeepSpeed hands the gradients over only after Lightning's hook.
+        optimizer.register_step_pre_hook(lambda *_: self.on_before_optimizer_step(optimizer))
+        return optimizer
+
+    @contextmanager
+    def _between_steps(self, model: nn.Module, idle: Callable[[], object]) -> Iterator[None]:
+        with self.trainer.precision_plugin.forward_context(), in_step(self.trainer, model, idle):
+            yield
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], report: Callable[[float], None]) -> list[list[Completion]]:
-        with self.trainer.precision_plugin.forward_context():
+        model, token = self.policy.model, torch.tensor([[1]], device=self.device)
+        with self._between_steps(model, lambda: model(input_ids=token, use_cache=False)):
             return self.generator.generate(self.policy, requests, report)
 
     @property
@@ -179,9 +190,9 @@ class RLVR(LightningModule):
     @torch.no_grad()
     def _values(self, rollout: Sequence[Rewarded], temperature: float) -> list[np.ndarray]:
         rank, ranks, values = self.global_rank, self.trainer.world_size, {}
-        for place in range(rank, len(rollout), ranks):
-            answers = [completion.tokens for completion in rollout[place].completions]
-            with self.trainer.precision_plugin.forward_context():
+        with self._between_steps(self.policy, lambda: self.policy([(_IDLE.prompt, _IDLE.answers)], temperature)):
+            for place in range(rank, len(rollout), ranks):
+                answers = [completion.tokens for completion in rollout[place].completions]
                 values[place] = self.policy([(rollout[place].prompt, answers)], temperature).values.cpu().numpy()
         parts = loop.gather_objects(self.trainer, values)
         return [parts[place % ranks][place] for place in range(len(rollout))]
@@ -203,6 +214,7 @@ class RLVR(LightningModule):
 
     def export(self, folder: str | Path) -> None:
         """Write a new folder that `transformers` loads, with any adapters merged and without the critic."""
+        shards.require_whole(self)
         with new_folder(Path(folder)) as staging:
             self.policy.save(staging)
 
@@ -213,10 +225,18 @@ class RLVR(LightningModule):
             raise UserError("RLVR needs a DataModule such as SelfPlay, which gives it tasks and rewards.")
         return data
 
+    def layers_to_shard(self) -> list[nn.Module]:
+        return shards.layers_of(self)
+
+    def setup(self, stage: str) -> None:
+        require_supported(self.trainer)
+
     def configure_model(self) -> None:
         if hasattr(self, "policy"):
             return
         self.policy = self._build()
+        if splits_layers(self._trainer):
+            self.policy.follow(self.trainer.strategy.broadcast(self.policy.shares_prefixes))
         if self.init_from is not None and self._trainer is not None and not self.source.has_checkpoint:
             checkpoint = checkpoints.load(checkpoints.locate(self.init_from))
             checkpoints.section(checkpoint, CHECKPOINT_KEY, "RLVR")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from selftaught.errors import UserError
+from selftaught.shards import shape_of
 from selftaught.storage import replacing, sync
 
 FORMAT_VERSION = 1
@@ -170,9 +171,9 @@ class CheckpointFolder:
 
 def require_fit(module: torch.nn.Module, weights: dict[str, torch.Tensor], origin: str) -> None:
     """Refuse weights that were made for another network, naming the first that differs."""
-    expected = module.state_dict()
+    expected = module.state_dict(keep_vars=True)
     for name in [*expected, *weights]:
-        saved, wanted = (list(each[name].shape) if name in each else "absent" for each in (weights, expected))
+        saved, wanted = (list(shape_of(each[name])) if name in each else "absent" for each in (weights, expected))
         if saved != wanted:
             raise UserError(
                 f"{origin} does not fit the network: {name} is {saved} there and {wanted} here. "

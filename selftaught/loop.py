@@ -25,6 +25,12 @@ def trains_in_copies(trainer: Trainer) -> bool:
     return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
 
 
+def avoid_inference_mode(trainer: Trainer) -> None:
+    """Weights that are gathered in inference mode cannot be gathered into again."""
+    for each in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        each.inference_mode = False
+
+
 def can_fuse_optimizer(trainer: Trainer) -> bool:
     """Lightning cannot clip a fused optimiser's gradients under mixed precision."""
     return trainer.precision == "32-true" and trainer.strategy.root_device.type in ("cpu", "cuda")

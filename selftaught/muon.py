@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from selftaught.shards import Piece
+
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 
@@ -28,6 +30,9 @@ def orthogonalise(matrices: torch.Tensor) -> torch.Tensor:
 
 class Muon(torch.optim.AdamW):
     """AdamW, except in parameter groups marked `"muon": True`, which use the first beta as Nesterov momentum."""
+
+    pieces: list[Piece] | None = None
+    """Set by a strategy that splits the weights among ranks, each of which then gathers one update at a time."""
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -54,12 +59,22 @@ class Muon(torch.optim.AdamW):
                     state.update(step=torch.tensor(0.0), momentum=torch.zeros_like(weight))
                 state["step"] += 1
                 state["momentum"].lerp_(weight.grad, 1 - momentum)
-                by_shape[weight.shape].append(weight)
+                if self.pieces is None:
+                    by_shape[weight.shape].append(weight)
+                    continue
+                direction = weight.grad.lerp(state["momentum"], momentum)
+                for piece in (each for each in self.pieces if each.holder is weight):
+                    update = orthogonalise(piece.gather(direction)[None])
+                    _apply(piece.within(weight), piece.cut_from(update), piece.shape, group)
         for shape, weights in by_shape.items():
             # Small matrices go faster in a batch; large ones would only take more memory.
             size = max(1, 2**22 // shape.numel())
             for batch in (weights[start : start + size] for start in range(0, len(weights), size)):
                 directions = [weight.grad.lerp(self.state[weight]["momentum"], momentum) for weight in batch]
                 for weight, update in zip(batch, orthogonalise(torch.stack(directions)), strict=True):
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.add_(update, alpha=-group["lr"] * 0.2 * max(shape) ** 0.5)
+                    _apply(weight, update, shape, group)
+
+
+def _apply(weight: torch.Tensor, update: torch.Tensor, shape: torch.Size, group: dict[str, Any]) -> None:
+    weight.mul_(1 - group["lr"] * group["weight_decay"])
+    weight.add_(update, alpha=-group["lr"] * 0.2 * max(shape) ** 0.5)

@@ -1,7 +1,7 @@
 """What callbacks and modules may ask of a DataModule, whatever its workload."""
 
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 
 @runtime_checkable
@@ -41,6 +41,14 @@ class Downloads(Protocol):
 
     def download(self) -> None:
         """Put them in the cache."""
+
+
+@runtime_checkable
+class Layered(Protocol):
+    """A module whose network may be too large for one rank. Only the first rank's `configure_model` gets memory."""
+
+    def layers_to_shard(self) -> list[Any]:
+        """The modules to gather one at a time. Every pass must call each of them, in the same order on all ranks."""
 
 
 @runtime_checkable

@@ -16,6 +16,7 @@ from selftaught.checkpoints import CheckpointFolder
 from selftaught.errors import UserError, require_at_least
 from selftaught.locks import Lock
 from selftaught.metrics_file import MetricsFile
+from selftaught.strategies.base import require_supported
 
 TRAINER_DEFAULTS: dict[str, Any] = {
     # The DataModule ends the run, so epochs neither limit it nor time its validation.
@@ -82,6 +83,7 @@ class RunDirectory:
             arguments["check_val_every_n_epoch"] = 1  # Lightning takes a fraction only of an epoch
         trainer = Trainer(callbacks=callbacks, logger=[metrics, *trackers], **arguments)
         loop.require_stoppable(trainer)
+        require_supported(trainer)
         if loop.trains_in_copies(trainer):
             raise UserError("Strategies that spawn or fork cannot save on a signal or hold a run's lock. Use ddp.")
         return trainer

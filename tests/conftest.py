@@ -73,6 +73,14 @@ def fit(tmp_path, library):
     return ["fit", "--config", "curriculum", "--config", "tiny.yaml", "--data.corpus", library.name]
 
 
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The folder of a tiny causal model that can answer every kind of task."""
+    from tiny_models import taught
+
+    return str(taught(tmp_path_factory.mktemp("model")))
+
+
 @pytest.fixture
 def cli(monkeypatch, capfd):
     """Runs the real entry point in this process."""

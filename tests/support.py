@@ -2,6 +2,7 @@
 
 import csv
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import torch
 import warm
 from lightning.pytorch import Callback, LightningModule
 
+from selftaught import shards
 from selftaught.datamodules import Experience
 
 TINY = {
@@ -133,6 +135,44 @@ class Fault(Callback):
         publish, link_last = folder.publish, folder.link_last
         folder.publish = lambda *args: self.happen("staged", trainer, pl_module) or publish(*args)
         folder.link_last = lambda *args: self.happen("renamed", trainer, pl_module) or link_last(*args)
+
+
+class Witness(Callback):
+    """Writes down each rank's batches and how many elements of weights it was given and keeps, in `seen/`."""
+
+    def on_fit_start(self, trainer, pl_module):
+        self.batches = []
+
+    def setup(self, trainer, pl_module, stage):
+        configure = pl_module.configure_model
+
+        def counting():
+            configure()
+            self.built = sum(each.numel() for each in pl_module.parameters() if not each.is_meta)
+
+        pl_module.configure_model = counting
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        self.batches.append(pickle.dumps(batch))
+
+    def on_train_end(self, trainer, pl_module):
+        kept = sum(shards.local(each).numel() for each in pl_module.parameters())
+        Path("seen").mkdir(exist_ok=True)
+        Path("seen", str(trainer.global_rank)).write_bytes(pickle.dumps((self.batches, self.built, kept)))
+
+
+def witnessed():
+    """Batches, elements built and elements kept, each as a pair for the two ranks."""
+    return zip(*(pickle.loads(Path("seen", rank).read_bytes()) for rank in "01"), strict=True)
+
+
+class Reenactment(Callback):
+    """Gives one process the batches that `Witness` saw on two ranks."""
+
+    def on_train_start(self, trainer, pl_module):
+        batches = (pickle.loads(batch) for pair in zip(*next(witnessed()), strict=True) for batch in pair)
+        trainer.datamodule.next_batch = lambda rng: next(batches)
+        trainer.datamodule.feed_back = lambda *results: None
 
 
 class Walk(Experience):

@@ -47,11 +47,6 @@ class Counting(Batched):
         return super().generate(policy, requests, report)
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return str(taught(tmp_path_factory.mktemp("model")))
-
-
 @pytest.fixture
 def fit(model):
     write_records(Path("problems.jsonl"), PROBLEMS)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
+import workloads
 from lightning.pytorch import Callback
 from support import TWO_RANKS, checkpoint_of, rows_of, spawn
 from test_reptile import SMALL as REPTILE
@@ -14,25 +14,10 @@ from tiny_models import PROBLEMS, taught, write_records
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-EVERY_STEP = ["--trainer.log_every_n_steps", 1, "--trainer.accelerator", "cpu"]
 
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return str(taught(tmp_path_factory.mktemp("model")))
-
-
-@pytest.fixture(params=["curriculum", "ppo", "reptile", "rlvr"])
-def workload(request, fit):
-    if request.param == "rlvr":
-        write_records(Path("problems.jsonl"), PROBLEMS)
-        Path("rlvr.yaml").write_text(yaml.safe_dump(TINY_RLVR))
-        fit = ["fit", "--config", "rlvr", "--config", "rlvr.yaml", "--model.name", request.getfixturevalue("model")]
-        fit += ["--model.estimator", "ppo", "--data.rounds", 1]
-    elif request.param == "ppo":
-        fit = ["fit", "--config", "cartpole", "--data.env", "Pendulum-v1", "--model.normalize_observations", "true"]
-        fit += ["--data.num_envs", 2, "--data.total_env_steps", 256, "--data.eval_max_steps", 5]
-    return [*(REPTILE if request.param == "reptile" else fit), *EVERY_STEP]
+@pytest.fixture(params=workloads.NAMES)
+def workload(request):
+    return workloads.command(request.param, request)
 
 
 def test_bf16_trains_and_its_first_update_sees_the_probabilities_that_were_sampled(cli, workload):

@@ -101,7 +101,7 @@ def _with_spare_rank(job):
 
 
 if __name__ == "__main__":
-    import selftaught.cli.commands  # noqa: F401
+    import selftaught.cli.commands
 
     arguments, environment, folder = _with_spare_rank(_next_job(socket.socket(fileno=int(sys.argv[1]))))
     os.environ.clear()

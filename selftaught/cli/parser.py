@@ -17,6 +17,7 @@ import selftaught.callbacks
 import selftaught.datamodules
 import selftaught.language
 import selftaught.lightning_modules
+import selftaught.strategies
 import selftaught.trackers
 from selftaught.cli.configs import Layer
 from selftaught.cli.parse_errors import explain

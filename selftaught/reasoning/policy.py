@@ -68,7 +68,7 @@ class Policy(nn.Module):
         self.context: int | None = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
         ends = self.model.generation_config.eos_token_id
         self.end_tokens = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
-        self.shares_prefixes = share_prefixes and self._try_forest()
+        self.shares_prefixes = share_prefixes and self.model.device.type != "meta" and self._try_forest()
         cpu.speed_up_linear_layers(self.model)
         if lora is not None:
             _add_adapters(self.model, lora)
@@ -105,6 +105,12 @@ class Policy(nn.Module):
                 pass
         model.set_attn_implementation("sdpa")
         return False
+
+    def follow(self, shares_prefixes: bool) -> None:
+        """Take the result of another rank's trial, which a model without weights cannot run."""
+        if shares_prefixes and not self.shares_prefixes:
+            forest.install(self.model)
+        self.shares_prefixes = shares_prefixes
 
     def encode(self, message: str, opening: str) -> list[int]:
         """A user's message, and the beginning of the reply."""

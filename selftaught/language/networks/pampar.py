@@ -156,7 +156,7 @@ class PamparNetwork(Network):
             past = cache.levels[index] if cache else None
             # Only decoding skips work: in a batch, sharded ranks must all run every level.
             if past is not None and threshold is not None and not active.any():
-                level.skip(streams, gates, angles, past)  # type: ignore[operator]
+                level(streams, gates, zones, angles, past, skip=True)
                 continue
             if self.settings.gradient_checkpointing and self.training and cache is None:
                 result = checkpoint(level, streams, gates, zones, angles, None, use_reentrant=False)

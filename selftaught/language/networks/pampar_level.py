@@ -83,10 +83,6 @@ class Level(nn.Module):
     def _keys_and_values(self, normed: torch.Tensor, angles: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return _rotate(self._heads(self.key, normed), angles), self._heads(self.value, normed)
 
-    def skip(self, streams: torch.Tensor, gates: torch.Tensor, angles: torch.Tensor, cache: KeyValues) -> None:
-        """Pass over tokens that have left early, leaving the keys and values that later tokens will look for."""
-        cache.extend(*self._keys_and_values(self.attention_norm(combine(streams, gates)), angles))
-
     def forward(
         self,
         streams: torch.Tensor,
@@ -94,10 +90,17 @@ class Level(nn.Module):
         zones: torch.Tensor,
         angles: torch.Tensor,
         cache: KeyValues | None,
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The new streams and gates, and each token's exit logit, [rows, length]."""
+        skip: bool = False,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None:
+        """The new streams and gates, and each token's exit logit, [rows, length].
+
+        `skip` is for tokens that have left early. They leave only the keys and values that later tokens will look for.
+        """
         combined = combine(streams, gates)
         normed = self.attention_norm(combined)
+        if skip and cache is not None:
+            cache.extend(*self._keys_and_values(normed, angles))
+            return None
         queries = _rotate(self._heads(self.query, normed), angles)
         mixed = attend(queries, *self._keys_and_values(normed, angles), cache, self.dropout.p * self.training)
         attended = self.dropout(self.output(mixed))

@@ -67,7 +67,7 @@ class PretrainedNetwork(Network):
             output = self.model(input_ids=seen, use_cache=True)
         else:
             output = self.model(input_ids=tokens, cache=past, use_cache=True)
-        cache.update(tokens=seen, past=output.get("past_key_values"))
+        cache.update(tokens=seen, past=output.get("cache"))
         return Output(output.logits[:, -tokens.shape[1] :])
 
     def export(self, folder: Path, tokenizer: Tokenizer) -> None:

@@ -1,0 +1,114 @@
+"""Fully sharded data parallelism, with torch's `fully_shard`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor, nn
+
+from selftaught import loop, shards
+from selftaught.errors import UserError
+from selftaught.protocols import Layered
+from selftaught.strategies.base import Sharded
+
+_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+
+
+class FSDP2(Sharded, ModelParallelStrategy):
+    """Splits weights, gradients and optimiser state among the ranks.
+
+    A module with `layers_to_shard` is gathered one layer at a time. Any other is one unit that stays gathered between
+    steps, so a rank can act with it or copy it alone.
+
+    Args:
+        gather_to_sample: Gather all layers once for each round of sampling, in place of once for each token. That is
+            faster, and needs room for the whole model's weights on each device.
+    """
+
+    def __init__(self, gather_to_sample: bool = False) -> None:
+        ModelParallelStrategy.__init__(self, tensor_parallel_size=1)
+        self.gather_to_sample = gather_to_sample
+
+    @property
+    def splits_layers(self) -> bool:
+        return isinstance(self._module, Layered)
+
+    def setup_environment(self) -> None:
+        if not self._module.automatic_optimization:
+            raise UserError("FSDP2 needs automatic optimisation, with one backward pass for each batch. Use ddp.")
+        self._data_parallel_size = self.num_nodes * self.num_processes
+        super().setup_environment()
+
+    def setup(self, trainer: Trainer) -> None:
+        if not hasattr(self._module, "unshard"):
+            self._shard()
+        if not is_overridden("configure_model", self._module):
+            # Lightning expects the sharding there, and refuses a module without the hook.
+            self._module.configure_model = lambda: None
+        loop.avoid_inference_mode(trainer)
+        self._module.reshard()
+        super().setup(trainer)
+        if len(self.optimizers) > 1:
+            raise UserError("FSDP2 takes one optimiser.")
+        for optimizer in self.optimizers:
+            groups = [group["params"] for group in optimizer.param_groups]
+            self._adopt(optimizer, [[piece for piece in map(shards.piece_of, group) if piece] for group in groups])
+        self._module.wake()  # FSDP takes the first module that runs for the root
+        self._rest()
+
+    def _shard(self) -> None:
+        from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+
+        module = self._module
+        hooks = {part: dict(part._state_dict_pre_hooks) for part in module.modules()}
+        for unit in [*self._layers(), module]:
+            shards.receive(unit, self.root_device)
+            fully_shard(unit, mesh=self.device_mesh["data_parallel"], reshard_after_forward=unit is not module)
+        if not self.splits_layers:
+            for part, own in hooks.items():  # or `state_dict`, even of a copy, would split the weights on one rank
+                part._state_dict_pre_hooks = own
+        module.wake = lambda: None
+        for name in (*_STEPS, "wake"):
+            register_fsdp_forward_method(module, name)
+
+    def _rest(self) -> None:
+        """A single unit's gather is the one that its next forward pass would begin with, so it costs nothing more."""
+        self._module.reshard()
+        if not self.splits_layers:
+            self._module.unshard()
+
+    def post_backward(self, closure_loss: Tensor) -> None:
+        if not loop.ends_step(self._module.trainer):
+            self._rest()
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().optimizer_step(*args, **kwargs)
+        self._rest()
+        return result
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if hasattr(self._module, "reshard"):
+            self._module.reshard()
+        super().load_model_state_dict(checkpoint, strict)
+
+    @contextmanager
+    def in_step(self, model: nn.Module, idle: Callable[[], object]) -> Iterator[None]:
+        self._module.unshard()
+        with self._gathered(idle) if self.gather_to_sample else super().in_step(model, idle):
+            yield
+        self._rest()
+
+    @contextmanager
+    def _gathered(self, idle: Callable[[], object]) -> Iterator[None]:
+        layers: list[Any] = self._layers()
+        for layer in layers:
+            layer.set_reshard_after_forward(False)
+            layer.unshard()
+        yield
+        idle()  # the next backward pass prefetches by what ran last, which must be alike on all ranks
+        for layer in layers:
+            layer.set_reshard_after_forward(True)
+            layer.reshard()

@@ -1,0 +1,178 @@
+"""DeepSpeed's ZeRO, stages 2 and 3."""
+
+import argparse
+import contextlib
+import importlib.util
+import logging
+import sys
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import DeepSpeedPrecision
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from selftaught import loop, shards
+from selftaught.errors import UserError, require_at_least
+from selftaught.protocols import Layered
+from selftaught.shards import Piece
+from selftaught.strategies.base import Sharded
+
+
+class _Autocast(DeepSpeedPrecision):
+    """bf16 as under other strategies. DeepSpeed's own would round observations, advantages and log-probabilities."""
+
+    def __init__(self, precision: Any, device: str) -> None:
+        super().__init__(precision)
+        self.device = device
+
+    def convert_input(self, data: Any) -> Any:
+        return data
+
+    @contextlib.contextmanager
+    def forward_context(self) -> Iterator[None]:
+        with torch.autocast(self.device, torch.bfloat16, self.precision == "bf16-mixed", cache_enabled=False):
+            yield
+
+    def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        # Lightning has already divided by the number of accumulated batches.
+        super().backward(tensor, model, optimizer, *args, scale_wrt_gas=False, **kwargs)
+
+
+class DeepSpeed(Sharded, DeepSpeedStrategy):
+    """Splits gradients and optimiser state among the ranks and, in stage 3, the weights too.
+
+    Args:
+        stage: 3 gathers one layer at a time, and so needs a module with `layers_to_shard`.
+        bucket_size: The most elements in one message between ranks.
+    """
+
+    config: dict[str, Any]
+
+    def __init__(self, stage: Literal[2, 3] = 2, bucket_size: int = 50_000_000) -> None:
+        if importlib.util.find_spec("deepspeed") is None:
+            raise UserError("This strategy needs DeepSpeed: pip install 'selftaught[deepspeed]'")
+        if stage not in (2, 3):
+            raise UserError(f"stage must be 2 or 3, not {stage}.")
+        require_at_least(1, bucket_size=bucket_size)
+        with contextlib.redirect_stdout(sys.stderr):  # where its log will go
+            import deepspeed.ops
+        # Training never uses this extension, which would take half a minute to compile on each new CPU machine.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        DeepSpeedStrategy.__init__(self, stage=stage, logging_batch_size_per_gpu=1, logging_level=logging.ERROR)
+        self.bucket_size = bucket_size
+
+    @property
+    def splits_layers(self) -> bool:
+        return self.zero_stage_3
+
+    def setup_environment(self) -> None:
+        self._refuse_what_cannot_work()
+        self.precision_plugin = _Autocast(self.precision_plugin.precision, self.root_device.type)
+        if self.root_device.type == "cpu":
+            DDPStrategy.setup_environment(self)
+        else:
+            super().setup_environment()
+
+    def _refuse_what_cannot_work(self) -> None:
+        from deepspeed.accelerator import get_accelerator
+
+        module, device = self._module, self.root_device.type
+        if self.zero_stage_3 and not isinstance(module, Layered):
+            raise UserError(
+                f"ZeRO-3 needs every rank for each pass through the network, but {type(module).__name__} has no "
+                "`layers_to_shard` and may run it on one rank alone. Use stage 2."
+            )
+        if self.precision_plugin.precision not in ("32-true", "bf16-mixed"):
+            raise UserError("DeepSpeed's loss scale and 16-bit weights are not saved. Use bf16-mixed or 32-true.")
+        if (found := get_accelerator().device_name()) != device:
+            raise UserError(f"DeepSpeed has chosen {found}, and the Trainer {device}. Set DS_ACCELERATOR={device}.")
+        if module.trainer.state.fn == TrainerFn.FITTING:
+            if module.trainer.gradient_clip_algorithm == "value":
+                raise UserError("DeepSpeed clips gradients by norm only. Leave gradient_clip_algorithm unset.")
+            if any(hasattr(weight, "ds_id") or hasattr(weight, "_hp_mapping") for weight in module.parameters()):
+                raise UserError("DeepSpeed has already taken this module's weights. Make a new module for each `fit`.")
+
+    def setup_distributed(self) -> None:
+        if self.root_device.type == "cpu":
+            DDPStrategy.setup_distributed(self)
+            self._init_deepspeed_distributed()
+        else:
+            super().setup_distributed()
+
+    def _format_config(self) -> None:
+        self._format_batch_size_and_grad_accum_config()
+        # Its buffers are as large as it is told, however small the model.
+        weights = sum(shards.shape_of(weight).numel() for weight in self._module.parameters())
+        bucket = min(self.bucket_size, weights)
+        self.config["zero_optimization"] |= {
+            "reduce_bucket_size": bucket,
+            "allgather_bucket_size": bucket,
+            # Sampling varies the order of passes, so nothing is kept or fetched ahead by an earlier step's order.
+            "stage3_prefetch_bucket_size": 0,
+            "stage3_max_reuse_distance": 0,
+            "stage3_param_persistence_threshold": 0,
+        }
+        if self.precision_plugin.precision == "bf16-mixed":
+            self.config["torch_autocast"] = {"enabled": True, "dtype": "bfloat16", "lower_precision_safe_modules": []}
+
+    def setup(self, trainer: Trainer) -> None:
+        loop.avoid_inference_mode(trainer)
+        self._init_config_if_needed()
+        self._attached = any(shards.piece_of(weight) for weight in self._module.parameters())
+        if self.zero_stage_3 and not self._attached:
+            self._shard()
+        self.model_to_device()
+        super().setup(trainer)
+
+    def _shard(self) -> None:
+        import deepspeed
+
+        module, layers = self._module, self._layers()
+        for unit in [*layers, module]:
+            shards.receive(unit, self.root_device)
+            deepspeed.zero.Init(unit, config_dict_or_path=self.config)
+        for layer in layers:
+            deepspeed.utils.set_z3_leaf_module(layer, True)
+        # What holds the layers may use its other weights directly, as for an output that is tied to the embedding.
+        layered = {id(weight) for layer in layers for weight in layer.parameters()}
+        for part in module.modules():
+            if any(isinstance(child, nn.ModuleList) and set(child) & set(layers) for child in part.children()):
+                for weight in (each for each in part.parameters() if id(each) not in layered):
+                    deepspeed.zero.register_external_parameter(part, weight)
+
+    def _engine(self, model: nn.Module, config: dict[str, Any], **options: Any) -> Any:
+        import deepspeed
+
+        device = argparse.Namespace(device_rank=self.root_device.index or 0)
+        return deepspeed.initialize(device, model, config=config, dist_init_required=False, **options)[0]
+
+    def _initialize_deepspeed_inference(self, model: nn.Module) -> None:
+        if self.zero_stage_3 and not self._attached:  # the engine is there to attach the hooks that gather layers
+            self._engine(model, self.config, model_parameters=[])
+
+    def _setup_model_and_optimizer(
+        self, model: nn.Module, optimizer: Optimizer | None, lr_scheduler: Any = None
+    ) -> tuple[Any, Optimizer]:
+        assert optimizer is not None
+        groups = [[each for each in group["params"] if each.requires_grad] for group in optimizer.param_groups]
+        engine = self._engine(model, self.config, optimizer=optimizer, lr_scheduler=lr_scheduler)
+        pieces = [[_piece(engine.optimizer, n, each) for each in group] for n, group in enumerate(filter(None, groups))]
+        self._adopt(optimizer, pieces)
+        return engine, engine.optimizer
+
+
+def _piece(zero: Any, group: int, weight: Any) -> Piece:
+    """Where a weight lies in the flat tensors that DeepSpeed gives to the optimiser."""
+    if piece := shards.piece_of(weight):
+        number, offset, _ = zero.grad_position[zero.get_param_id(weight)]
+        return piece._replace(holder=zero.fp32_partitioned_groups_flat[number], offset=offset)
+    holder = zero.single_partition_of_fp32_groups[group]
+    if (mapping := weight._hp_mapping) is None:
+        return Piece(weight.shape, 0, 0, holder)
+    within = mapping.lp_fragment_address
+    return Piece(weight.shape, within.start, within.numel, holder, mapping.hp_fragment_address.start)

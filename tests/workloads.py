@@ -1,0 +1,24 @@
+"""A tiny run of each workload, as a command line."""
+
+from pathlib import Path
+
+import yaml
+from test_reptile import SMALL as REPTILE
+from test_rlvr import TINY as TINY_RLVR
+from tiny_models import PROBLEMS, write_records
+
+NAMES = ("curriculum", "ppo", "reptile", "rlvr")
+
+
+def command(name, request):
+    if name == "rlvr":
+        write_records(Path("problems.jsonl"), PROBLEMS)
+        Path("rlvr.yaml").write_text(yaml.safe_dump(TINY_RLVR))
+        fit = ["fit", "--config", "rlvr", "--config", "rlvr.yaml", "--model.name", request.getfixturevalue("model")]
+        fit += ["--model.estimator", "ppo", "--data.rounds", 1]
+    elif name == "ppo":
+        fit = ["fit", "--config", "cartpole", "--data.env", "Pendulum-v1", "--model.normalize_observations", "true"]
+        fit += ["--data.num_envs", 2, "--data.total_env_steps", 256, "--data.eval_max_steps", 5]
+    else:
+        fit = REPTILE if name == "reptile" else request.getfixturevalue("fit")
+    return [*fit, "--trainer.log_every_n_steps", 1, "--trainer.accelerator", "cpu"]
