@@ -105,6 +105,18 @@ def hollow() -> Iterator[None]:
         building_hollow.reset(token)
 
 
+def tie_as_first_rank(module: nn.Module) -> None:
+    """transformers ties two stored weights only if their values agree, which a hollow model cannot tell."""
+    first_names: dict[int, str] = {}
+    named = module.named_parameters(remove_duplicate=False)
+    ties = [{name: first_names.setdefault(id(weight), name) for name, weight in named}]
+    dist.broadcast_object_list(ties, 0)
+    for name, first in ties[0].items():
+        if name != first:
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, module.get_parameter(first))
+
+
 def receive(module: nn.Module, device: torch.device) -> None:
     """Give every rank the first rank's weights and buffers, on its device. Those already split are left alone."""
     for tensor in (*module.parameters(), *module.buffers()):

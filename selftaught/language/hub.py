@@ -15,8 +15,10 @@ def from_pretrained(auto_class: str, name: str, **options: Any) -> Any:
     name = os.path.expanduser(name)
     if name.startswith(("/", ".")) and not os.path.isdir(name):
         raise UserError(f"The folder {name} does not exist.")
-    if auto_class.startswith("AutoModel") and building_hollow.get():
-        options["device_map"] = "meta"  # so that the weights are not even read
+    if auto_class.startswith("AutoModel"):
+        options["use_kernels"] = False  # or it fetches compiled code from the Hub, which compute nodes cannot reach
+        if building_hollow.get():
+            options["device_map"] = "meta"  # so that the weights are not even read
     try:
         return getattr(transformers, auto_class).from_pretrained(name, trust_remote_code=False, **options)
     except (OSError, ValueError) as error:

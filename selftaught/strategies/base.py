@@ -41,6 +41,13 @@ class Sharded(Strategy):
     def _layers(self) -> list[nn.Module]:
         return self._module.layers_to_shard() if isinstance(self._module, Layered) else []
 
+    def _units(self) -> Iterator[nn.Module]:
+        """Each layer and then the rest, with the first rank's weights. Split each before asking for the next."""
+        shards.tie_as_first_rank(self._module)
+        for unit in [*self._layers(), self._module]:
+            shards.receive(unit, self.root_device)
+            yield unit
+
     def _adopt(self, optimizer: Optimizer, pieces: list[list[Piece]]) -> None:
         self._optimizer, self._pieces = optimizer, pieces
         if isinstance(optimizer, Muon):

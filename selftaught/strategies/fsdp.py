@@ -56,23 +56,22 @@ class FSDP2(Sharded, ModelParallelStrategy):
         for optimizer in self.optimizers:
             groups = [group["params"] for group in optimizer.param_groups]
             self._adopt(optimizer, [[piece for piece in map(shards.piece_of, group) if piece] for group in groups])
-        self._module.wake()  # FSDP takes the first module that runs for the root
         self._rest()
 
     def _shard(self) -> None:
         from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
         module = self._module
-        hooks = {part: dict(part._state_dict_pre_hooks) for part in module.modules()}
-        for unit in [*self._layers(), module]:
-            shards.receive(unit, self.root_device)
+        for unit in self._units():
             fully_shard(unit, mesh=self.device_mesh["data_parallel"], reshard_after_forward=unit is not module)
-        if not self.splits_layers:
-            for part, own in hooks.items():  # or `state_dict`, even of a copy, would split the weights on one rank
-                part._state_dict_pre_hooks = own
         module.wake = lambda: None
         for name in (*_STEPS, "wake"):
             register_fsdp_forward_method(module, name)
+        hooks = {part: part._state_dict_pre_hooks.copy() for part in module.modules()}
+        module.wake()  # FSDP takes the first module that runs for the root
+        if not self.splits_layers:
+            for part, own in hooks.items():  # or `state_dict`, even of a copy, would split the weights on one rank
+                part._state_dict_pre_hooks = own
 
     def _rest(self) -> None:
         """A single unit's gather is the one that its next forward pass would begin with, so it costs nothing more."""

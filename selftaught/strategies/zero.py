@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib.util
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -59,6 +60,8 @@ class DeepSpeed(Sharded, DeepSpeedStrategy):
         if stage not in (2, 3):
             raise UserError(f"stage must be 2 or 3, not {stage}.")
         require_at_least(1, bucket_size=bucket_size)
+        if not torch.cuda.is_available():
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or it warns that it found no GPU
         with contextlib.redirect_stdout(sys.stderr):  # where its log will go
             import deepspeed.ops
         # Training never uses this extension, which would take half a minute to compile on each new CPU machine.
@@ -108,7 +111,7 @@ class DeepSpeed(Sharded, DeepSpeedStrategy):
         self._format_batch_size_and_grad_accum_config()
         # Its buffers are as large as it is told, however small the model.
         weights = sum(shards.shape_of(weight).numel() for weight in self._module.parameters())
-        bucket = min(self.bucket_size, weights)
+        bucket = min(self.bucket_size, weights) // 2 * 2 + 2  # it must be even
         self.config["zero_optimization"] |= {
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": bucket,
@@ -132,10 +135,9 @@ class DeepSpeed(Sharded, DeepSpeedStrategy):
     def _shard(self) -> None:
         import deepspeed
 
-        module, layers = self._module, self._layers()
-        for unit in [*layers, module]:
-            shards.receive(unit, self.root_device)
+        for unit in self._units():
             deepspeed.zero.Init(unit, config_dict_or_path=self.config)
+        module, layers = self._module, self._layers()
         for layer in layers:
             deepspeed.utils.set_z3_leaf_module(layer, True)
         # What holds the layers may use its other weights directly, as for an output that is tied to the embedding.
