@@ -36,7 +36,10 @@ data:
     eval_temperature: 0.05
     eval_max_new_tokens: 512
 trainer:
-  strategy: ddp
+  strategy:
+    class_path: FSDP2
+    # Answers of thousands of tokens would otherwise gather the whole model for each.
+    init_args: {gather_to_sample: true}
   devices: 4
   precision: bf16-mixed
   # With four ranks, each batch then holds one answer.

@@ -93,7 +93,7 @@ def layers_of(module: nn.Module) -> list[nn.Module]:
 def hollow() -> Iterator[None]:
     """Weights that are made here have shapes and no memory, and loading into them does nothing."""
 
-    def emptied(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
+    def emptied(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     token = building_hollow.set(True)

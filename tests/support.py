@@ -36,7 +36,19 @@ TINY = {
     "checkpoint": {"every_n_train_steps": 3},
     "trainer": {"accelerator": "cpu", "accumulate_grad_batches": 2, "log_every_n_steps": 2, "val_check_interval": 12},
 }
-TWO_RANKS = ["--config", "ddp", "--trainer.devices", "2"]
+STRATEGIES = {
+    "ddp": ["--config", "ddp"],
+    "fsdp": ["--config", "fsdp"],
+    "zero2": ["--config", "deepspeed"],
+    "zero3": ["--config", "deepspeed", "--trainer.strategy.stage", "3"],
+}
+
+
+def two_ranks(strategy):
+    return [*STRATEGIES[strategy], "--trainer.devices", "2"]
+
+
+TWO_RANKS = two_ranks("ddp")
 
 
 class Result(NamedTuple):

@@ -158,10 +158,10 @@ def test_generation_runs_past_the_context_and_stops_at_the_end_token():
     favourite, lengths = [ord("x") + 1], []
 
     def steer(module, inputs, output):
-        lengths.append(inputs[0].shape[1])
         output.logits[..., favourite[0]] = 1e9
 
     network.register_forward_hook(steer)
+    network.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: lengths.append(ids[0].shape[1]))
     assert continue_text(network, TOKENIZER, "p" * 99, max_new_tokens=80, **options) == "p" * 99 + "x" * 80
     assert lengths.count(1) > 70
     favourite[0] = TOKENIZER.end_id

@@ -1,5 +1,6 @@
 """Each workload on each strategy, with the real engines on two CPU ranks."""
 
+import json
 import shutil
 import signal
 from pathlib import Path
@@ -7,15 +8,23 @@ from pathlib import Path
 import pytest
 import torch
 import workloads
-from support import assert_same_run, checkpoint_of, rows_of, same_weights, spawn, spawn_cold, witnessed
+from safetensors.torch import load_file, save_file
+from support import (
+    STRATEGIES,
+    assert_same_run,
+    checkpoint_of,
+    rows_of,
+    same_weights,
+    spawn,
+    spawn_cold,
+    two_ranks,
+    witnessed,
+)
+from test_ppo import SMALL as SMALL_PPO
+from tiny_models import untrained
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 
-STRATEGIES = {
-    "ddp": ["--config", "ddp"],
-    "fsdp": ["--config", "fsdp"],
-    "zero2": ["--config", "deepspeed"],
-    "zero3": ["--config", "deepspeed", "--trainer.strategy.stage", 3],
-}
 # Lengths that put the second step in the middle of a rollout, and validation after it.
 SETTINGS = {
     "curriculum": ["--model.network.dropout", 0, "--model.network.layers", 2, "--data.replay", "null"],
@@ -28,10 +37,6 @@ CELLS = [(name, strategy) for name in workloads.NAMES for strategy in STRATEGIES
 CELLS = [cell for cell in CELLS if cell[1] != "zero3" or cell[0] in ("curriculum", "rlvr")]
 
 
-def two_ranks(strategy):
-    return [*STRATEGIES[strategy], "--trainer.devices", 2]
-
-
 def back_to_step_two(run_dir, copy):
     shutil.copytree(run_dir, copy, symlinks=True)
     for later in sorted(Path(copy, "checkpoints").glob("step-*"))[2:]:
@@ -42,7 +47,7 @@ def back_to_step_two(run_dir, copy):
 def test_two_ranks_update_as_one_process_would_and_resume_exactly(cli, request, name, strategy):
     fit = [*workloads.command(name, request), *SETTINGS[name], *LORA * ((name, strategy) == ("rlvr", "zero3"))]
     fit += ["--trainer.max_steps", 4, "--checkpoint.every_n_train_steps", 1, "--checkpoint.keep", "null"]
-    fit += ["--trainer.gradient_clip_val", 0.01] * (name != "reptile")
+    fit += ["--trainer.gradient_clip_val", 0.01] * (name != "reptile")  # which would hide gradients of the wrong size
     two = [*fit, *two_ranks(strategy), "--trainer.accumulate_grad_batches", 2, "--trainer.val_check_interval", 6]
     spawn(*two, "--run_dir", "two", "--trainer.callbacks", "support.Witness")
     assert any(key.startswith("val/") for key in rows_of("two")[0])
@@ -69,3 +74,119 @@ def test_two_ranks_update_as_one_process_would_and_resume_exactly(cli, request, 
     assert "ranks changed from 2 to 1" in said
     assert all(each["step"] == 4 for each in checkpoint_of("fewer")["optimizer_states"][0]["state"].values())
     assert "test/" in cli("test", "--run_dir", "two").out
+
+
+def scores(run_dir):
+    return json.loads(Path(run_dir, "test.json").read_text())
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
+def test_a_pretrained_model_moves_from_one_process_to_split_layers_and_back(cli, fit, strategy):
+    """Unclipped, and with a file that stores the tied output weights a second time."""
+    folder = untrained(Path("model"), "Qwen2", tie_word_embeddings=True)
+    weights = load_file(folder / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    fit += ["--model.network", "Pretrained", "--model.network.name", folder, "--model.optimizer", "adamw"]
+    fit += ["--data.replay", "null", "--trainer.gradient_clip_val", 0, "--model.lr", 1e-4, "--data.total_steps", 4]
+    fit += ["--data.sampler", "Uniform"]
+    cli(*fit, "--run_dir", "one", "--data.batch_size", 6)
+    cli(*fit, "--run_dir", "moved", "--data.batch_size", 6, "--trainer.max_steps", 2)
+    # Half the batch on twice the ranks, which the command would refuse as a changed setting.
+    config = Path("moved/config.yaml")
+    config.write_text(config.read_text().replace("batch_size: 6", "batch_size: 3"))
+    assert "ranks changed from 1 to 2" in spawn("fit", "--run_dir", "moved", *two_ranks(strategy)).err
+    moved, one = checkpoint_of("moved"), checkpoint_of("one")
+    assert_close(moved["state_dict"], one["state_dict"], rtol=0, atol=2e-5)
+    assert_close(*(each["optimizer_states"][0]["state"] for each in (moved, one)), rtol=1e-3, atol=1e-7)
+
+    spawn("test", "--run_dir", "moved", *two_ranks(strategy))
+    cli("test", "--run_dir", "one")
+    assert scores("moved") == pytest.approx(scores("one"), rel=1e-4)
+    cli("export", "--run_dir", "moved", "--out", "exported")
+    exported = AutoModelForCausalLM.from_pretrained("exported").state_dict()
+    assert all(torch.equal(value, moved["state_dict"][f"network.model.{key}"]) for key, value in exported.items())
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
+def test_pampar_starts_from_a_checkpoint_and_samples_with_early_exits_in_bf16(cli, fit, strategy):
+    sizes = {"width": 16, "levels": 3, "heads": 2, "kv_heads": 1, "hidden": 15, "lateral_width": 3, "exit_threshold": 0}
+    fit += ["--model.network", json.dumps({"class_path": "Pampar", "init_args": sizes}), "--data.total_steps", 2]
+    cli(*fit, "--run_dir", "start")
+    fit += ["--model.init_from", "start", "--model.lr", 0, "--trainer.precision", "bf16-mixed"]
+    spawn(*fit, *two_ranks(strategy), "--config", "tensorboard", "--run_dir", "run")
+    assert same_weights("start", "run")
+    assert any(b"samples" in file.read_bytes() for file in Path("run").rglob("events.*"))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "flags"),
+    [("fsdp", []), ("fsdp", ["--trainer.strategy.gather_to_sample", "true"]), ("zero3", [])],
+    ids=["fsdp", "fsdp-gathered", "zero3"],
+)
+def test_a_rank_with_nothing_to_sample_keeps_step_and_bf16_agrees_with_the_sampler(request, strategy, flags):
+    fit = [*workloads.command("rlvr", request), *two_ranks(strategy), *flags, *LORA, "--model.kl_coefficient", 0.1]
+    fit += ["--data.count", 1, "--data.tasks", "{solve: 1, induction: 0, deduction: 0, abduction: 0}"]
+    spawn(*fit, "--data.rounds", 2, "--trainer.precision", "bf16-mixed", "--run_dir", "run")
+    assert len(rows_of("run")) == 2
+    for row in rows_of("run"):
+        assert abs(float(row["train/approx_kl"])) < 1e-3
+        assert float(row["train/clip_fraction"]) == 0
+
+
+def test_deepspeed_leaves_the_weights_alone_in_a_step_without_answers(request):
+    babbler = untrained(Path("babbler"), "GPT2", chat=False)
+    fit = [*workloads.command("rlvr", request), *two_ranks("zero2"), "--model.name", babbler, "--data.tasks.solve", 0]
+    spawn(*fit, "--model.weight_decay", 0.1, "--run_dir", "run")
+    weights = checkpoint_of("run")["state_dict"]
+    start = AutoModelForCausalLM.from_pretrained(babbler).state_dict()
+    assert all(torch.equal(value, weights[f"policy.model.{key}"]) for key, value in start.items())
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "zero2"])
+def test_block_blast_acts_evaluates_and_records_in_bf16_and_says_nothing_else(strategy):
+    fit = ["fit", "--config", "blockblast", "--config", "tensorboard", *SMALL_PPO, *two_ranks(strategy)]
+    fit += ["--trainer.precision", "bf16-mixed", "--trainer.log_every_n_steps", 1, "--data.record_steps", 3]
+    result = spawn_cold(*fit, "--run_dir", "run")
+    assert abs(float(rows_of("run")[0]["train/approx_kl"])) < 1e-3
+    assert Path("run/checkpoints/best.ckpt").is_file()
+    assert not result.out
+    assert [line for line in result.err.splitlines() if not line.startswith(("Training", "Finished"))] == []
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "zero2"])
+def test_a_users_own_module_survives_a_kill_during_a_save_and_a_dying_rank(strategy, monkeypatch):
+    fit = ["fit", "--model", "support.Regressor", "--data", "support.Walk", *two_ranks(strategy)]
+    fit += [
+        "--trainer.accelerator",
+        "cpu",
+        "--trainer.callbacks",
+        "support.Fault",
+        "--checkpoint.every_n_train_steps",
+        2,
+    ]
+    spawn(*fit, "--run_dir", "through")
+    for fault in ("SIGKILL:staged:4:0", "SIGKILL:saving:8:1"):
+        monkeypatch.setenv("FAULT", fault)
+        spawn(*fit, "--run_dir", "killed", status=(1, -signal.SIGKILL))
+    monkeypatch.delenv("FAULT")
+    spawn(*fit, "--run_dir", "killed")
+    assert_same_run("through", "killed")
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("ppo", STRATEGIES["zero3"], "PPO has no `layers_to_shard`"),
+        ("reptile", STRATEGIES["zero3"], "Use stage 2"),
+        ("ppo", [*STRATEGIES["zero2"], "--trainer.precision", "bf16-true"], "Use bf16-mixed or 32-true"),
+        ("ppo", [*STRATEGIES["zero2"], "--trainer.gradient_clip_algorithm", "value"], "by norm only"),
+        ("ppo", [*STRATEGIES["fsdp"], "--trainer.precision", "16-mixed"], "16-mixed"),
+        ("ppo", ["--trainer.strategy", "deepspeed_stage_2"], "Use `--config deepspeed`"),
+        ("ppo", ["--trainer.strategy", "{class_path: ModelParallelStrategy}"], "Use `--config fsdp`"),
+        ("ppo", ["--trainer.strategy", "fsdp"], "fsdp"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_anything_starts(cli, request, name, flags, message):
+    assert message in cli(*workloads.command(name, request), *flags, "--run_dir", "run", status=2).err
+    assert not Path("run").exists()

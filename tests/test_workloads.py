@@ -8,9 +8,6 @@ import torch
 import workloads
 from lightning.pytorch import Callback
 from support import TWO_RANKS, checkpoint_of, rows_of, spawn
-from test_reptile import SMALL as REPTILE
-from test_rlvr import TINY as TINY_RLVR
-from tiny_models import PROBLEMS, taught, write_records
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 

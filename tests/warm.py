@@ -101,7 +101,11 @@ def _with_spare_rank(job):
 
 
 if __name__ == "__main__":
-    import selftaught.cli.commands
+    import selftaught.cli.commands  # noqa: F401
+    from selftaught.strategies import DeepSpeed
+
+    with suppress(ValueError):
+        DeepSpeed()  # for its imports
 
     arguments, environment, folder = _with_spare_rank(_next_job(socket.socket(fileno=int(sys.argv[1]))))
     os.environ.clear()

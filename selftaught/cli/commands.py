@@ -25,6 +25,7 @@ from selftaught.console import printable
 from selftaught.errors import UserError
 from selftaught.protocols import Budgeted, Downloads
 from selftaught.storage import cache_root
+from selftaught.strategies.base import Sharded
 
 log = logging.getLogger(__name__)
 
@@ -83,9 +84,11 @@ def _parse(command: str, layers: list[configs.Layer], flags: list[str], run_dir:
 
 def _prepare(parsed: Parsed, stage: str) -> None:
     """Prepare before ranks start and meet: a mistake is then reported once, and no rendezvous can time out."""
+    parsed.trainer.state.fn = TrainerFn(stage)
+    if isinstance(parsed.trainer.strategy, Sharded):
+        parsed.trainer.strategy.require_able(parsed.model, parsed.trainer)
     if parsed.datamodule is not None:
         parsed.trainer.strategy.connect(parsed.model)
-        parsed.trainer.state.fn = TrainerFn(stage)
         parsed.datamodule.trainer = parsed.trainer
         parsed.datamodule.prepare_data()
 

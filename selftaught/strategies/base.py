@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy, Strategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -33,6 +33,10 @@ class Sharded(Strategy):
     @abstractmethod
     def splits_layers(self) -> bool:
         """Whether a pass through the module needs all ranks."""
+
+    @abstractmethod
+    def require_able(self, module: LightningModule, trainer: Trainer) -> None:
+        """Refuse what this strategy cannot run. It needs no other rank, so the command asks before any has started."""
 
     @property
     def _module(self) -> Any:

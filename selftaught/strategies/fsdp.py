@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
@@ -36,9 +36,12 @@ class FSDP2(Sharded, ModelParallelStrategy):
     def splits_layers(self) -> bool:
         return isinstance(self._module, Layered)
 
-    def setup_environment(self) -> None:
-        if not self._module.automatic_optimization:
+    def require_able(self, module: LightningModule, trainer: Trainer) -> None:
+        if not module.automatic_optimization:
             raise UserError("FSDP2 needs automatic optimisation, with one backward pass for each batch. Use ddp.")
+
+    def setup_environment(self) -> None:
+        self.require_able(self._module, self._module.trainer)
         self._data_parallel_size = self.num_nodes * self.num_processes
         super().setup_environment()
 

@@ -6,11 +6,12 @@ import importlib.util
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import DeepSpeedPrecision
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from lightning.pytorch.trainer.states import TrainerFn
@@ -39,7 +40,7 @@ class _Autocast(DeepSpeedPrecision):
         with torch.autocast(self.device, torch.bfloat16, self.precision == "bf16-mixed", cache_enabled=False):
             yield
 
-    def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+    def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         # Lightning has already divided by the number of accumulated batches.
         super().backward(tensor, model, optimizer, *args, scale_wrt_gas=False, **kwargs)
 
@@ -64,6 +65,7 @@ class DeepSpeed(Sharded, DeepSpeedStrategy):
             os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or it warns that it found no GPU
         with contextlib.redirect_stdout(sys.stderr):  # where its log will go
             import deepspeed.ops
+        warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # in DeepSpeed's calls
         # Training never uses this extension, which would take half a minute to compile on each new CPU machine.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         DeepSpeedStrategy.__init__(self, stage=stage, logging_batch_size_per_gpu=1, logging_level=logging.ERROR)
@@ -74,17 +76,17 @@ class DeepSpeed(Sharded, DeepSpeedStrategy):
         return self.zero_stage_3
 
     def setup_environment(self) -> None:
-        self._refuse_what_cannot_work()
+        self.require_able(self._module, self._module.trainer)
         self.precision_plugin = _Autocast(self.precision_plugin.precision, self.root_device.type)
         if self.root_device.type == "cpu":
             DDPStrategy.setup_environment(self)
         else:
             super().setup_environment()
 
-    def _refuse_what_cannot_work(self) -> None:
+    def require_able(self, module: LightningModule, trainer: Trainer) -> None:
         from deepspeed.accelerator import get_accelerator
 
-        module, device = self._module, self.root_device.type
+        device = self.root_device.type
         if self.zero_stage_3 and not isinstance(module, Layered):
             raise UserError(
                 f"ZeRO-3 needs every rank for each pass through the network, but {type(module).__name__} has no "
@@ -94,8 +96,8 @@ class DeepSpeed(Sharded, DeepSpeedStrategy):
             raise UserError("DeepSpeed's loss scale and 16-bit weights are not saved. Use bf16-mixed or 32-true.")
         if (found := get_accelerator().device_name()) != device:
             raise UserError(f"DeepSpeed has chosen {found}, and the Trainer {device}. Set DS_ACCELERATOR={device}.")
-        if module.trainer.state.fn == TrainerFn.FITTING:
-            if module.trainer.gradient_clip_algorithm == "value":
+        if trainer.state.fn == TrainerFn.FITTING:
+            if trainer.gradient_clip_algorithm == "value":
                 raise UserError("DeepSpeed clips gradients by norm only. Leave gradient_clip_algorithm unset.")
             if any(hasattr(weight, "ds_id") or hasattr(weight, "_hp_mapping") for weight in module.parameters()):
                 raise UserError("DeepSpeed has already taken this module's weights. Make a new module for each `fit`.")
