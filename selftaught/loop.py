@@ -1,6 +1,6 @@
 """Where the Trainer stands in its loop, and agreement among ranks.
 
-Beside the strategies, only this file touches Lightning's private state; tests/test_loop.py fails when Lightning changes it.
+Beside the strategies, only this file touches Lightning's private state. tests/test_loop.py fails when that changes.
 """
 
 from typing import Any
