@@ -42,3 +42,10 @@ trainer:
     - class_path: InfoMeans
 checkpoint:
   every_n_train_steps: 320
+# What `selftaught throughput` tries.
+throughput:
+  grid:
+    trainer.accelerator: [cpu, cuda, mps]
+    threads: [1, all]
+    data.num_envs: [8, 32]
+    data.minibatch_size: [256, 1024]

@@ -36,3 +36,10 @@ trainer:
     - class_path: InfoMeans
 checkpoint:
   every_n_train_steps: 400
+# What `selftaught throughput` tries.
+throughput:
+  grid:
+    trainer.accelerator: [cpu, cuda, mps]
+    threads: [1, all]
+    data.num_envs: [128, 512]
+    data.minibatch_size: [512, 2048]

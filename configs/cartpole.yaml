@@ -29,3 +29,10 @@ trainer:
     - class_path: InfoMeans
 checkpoint:
   every_n_train_steps: 1000
+# What `selftaught throughput` tries.
+throughput:
+  grid:
+    trainer.accelerator: [cpu, cuda, mps]
+    threads: [1, all]
+    data.num_envs: [8, 32, 128]
+    data.minibatch_size: [512, 2048]

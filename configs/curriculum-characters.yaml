@@ -22,3 +22,9 @@ data:
 trainer:
   gradient_clip_val: 1.0
   log_every_n_steps: 20
+# What `selftaught throughput` tries.
+throughput:
+  grid:
+    trainer.accelerator: [cpu, cuda, mps]
+    threads: [1, all]
+    data.batch_size: [12, 24, 96]

@@ -31,3 +31,10 @@ trainer:
   gradient_clip_val: 1.0
   log_every_n_steps: 10
   val_check_interval: 1000
+# What `selftaught throughput` tries.
+throughput:
+  grid:
+    trainer.accelerator: [cpu, cuda, mps]
+    threads: [1, all]
+    data.batch_size: [2, 8]
+    model.network.gradient_checkpointing: [true, false]

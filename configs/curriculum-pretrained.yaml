@@ -26,3 +26,9 @@ checkpoint:
 trainer:
   gradient_clip_val: 1.0
   log_every_n_steps: 5
+# What `selftaught throughput` tries.
+throughput:
+  grid:
+    trainer.accelerator: [cpu, cuda, mps]
+    threads: [1, all]
+    data.batch_size: [2, 4, 8]

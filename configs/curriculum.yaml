@@ -25,3 +25,9 @@ trainer:
   gradient_clip_val: 1.0
   log_every_n_steps: 10
   val_check_interval: 200
+# What `selftaught throughput` tries.
+throughput:
+  grid:
+    trainer.accelerator: [cpu, cuda, mps]
+    threads: [1, all]
+    data.batch_size: [8, 16, 64]

@@ -52,3 +52,9 @@ trainer:
   log_every_n_steps: 5
 checkpoint:
   every_n_train_steps: 20
+# What `selftaught throughput` tries.
+throughput:
+  grid:
+    trainer.accelerator: [cpu, cuda, mps]
+    threads: [1, all]
+    model.adaptation.num_envs: [1, 4]

@@ -8,6 +8,8 @@ model:
     estimator: grpo
     lr: 0.0005
     betas: [0.5, 0.99]
+    generator:
+      class_path: Batched
 data:
   class_path: SelfPlay
   init_args:
@@ -34,3 +36,11 @@ trainer:
   log_every_n_steps: 1
 checkpoint:
   every_n_train_steps: 10
+# What `selftaught throughput` tries.
+throughput:
+  grid:
+    trainer.accelerator: [cpu, cuda, mps]
+    threads: [1, all]
+    model.generator.prompts: [1, 32]
+  # A few rollouts on a few problems, without the phases that only report.
+  shorten: {data.count: 3, data.measurements: 0, data.evaluate_tasks: false, data.rollout_size: 6}

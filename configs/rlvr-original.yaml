@@ -39,7 +39,7 @@ trainer:
   strategy:
     class_path: FSDP2
     # Answers of thousands of tokens would otherwise gather the whole model for each.
-    init_args: {gather_to_sample: true}
+    init_args: {gather_to_sample: true, timeout_minutes: 240}
   devices: 4
   precision: bf16-mixed
   # With four ranks, each batch then holds one answer.
@@ -48,3 +48,10 @@ trainer:
   log_every_n_steps: 1
 checkpoint:
   every_n_train_steps: 20
+# What `selftaught throughput` tries.
+throughput:
+  grid:
+    model.generator.prompts: [2, 4, 8]
+    trainer.strategy.gather_to_sample: [true, false]
+  # A few rollouts on a few problems, without the phases that only report.
+  shorten: {data.count: 2, data.measurements: 0, data.evaluate_tasks: false, data.max_new_tokens: 1024}

@@ -9,6 +9,8 @@ model:
     lr: 0.0005
     # A run is only a few dozen steps, so momentum must not lag.
     betas: [0.5, 0.99]
+    generator:
+      class_path: Batched
 data:
   class_path: SelfPlay
   init_args:
@@ -36,3 +38,11 @@ trainer:
   log_every_n_steps: 1
 checkpoint:
   every_n_train_steps: 10
+# What `selftaught throughput` tries.
+throughput:
+  grid:
+    trainer.accelerator: [cpu, cuda, mps]
+    threads: [1, all]
+    model.generator.prompts: [1, 32]
+  # A few rollouts on a few problems, without the phases that only report.
+  shorten: {data.count: 3, data.measurements: 0, data.evaluate_tasks: false, data.rollout_size: 6}

@@ -24,3 +24,11 @@ trainer:
   log_every_n_steps: 1
 checkpoint:
   every_n_train_steps: 1
+# What `selftaught throughput` tries.
+throughput:
+  grid:
+    trainer.accelerator: [cpu, cuda, mps]
+    threads: [1, all]
+    model.adaptation.minibatch_size: [32, 64]
+  # Each point starts from an empty store, or the later ones would measure nothing.
+  shorten: {data.store: "{run_dir}/store"}

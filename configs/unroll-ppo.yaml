@@ -26,3 +26,11 @@ trainer:
     - class_path: InfoMeans
 checkpoint:
   every_n_train_steps: 160
+# What `selftaught throughput` tries.
+throughput:
+  grid:
+    trainer.accelerator: [cpu, cuda, mps]
+    threads: [1, all]
+    data.num_envs: [8, 32]
+  # Each point starts from an empty store, or the later ones would measure nothing.
+  shorten: {data.env_kwargs.store: "{run_dir}/store"}

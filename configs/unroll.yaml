@@ -30,3 +30,11 @@ trainer:
   log_every_n_steps: 10
 checkpoint:
   every_n_train_steps: 10
+# What `selftaught throughput` tries.
+throughput:
+  grid:
+    trainer.accelerator: [cpu, cuda, mps]
+    threads: [1, all]
+    data.tasks_per_step: [3, 6]
+  # Each point starts from an empty store, or the later ones would measure nothing.
+  shorten: {data.store: "{run_dir}/store"}

@@ -11,7 +11,7 @@ import torch
 
 from selftaught import loop
 from selftaught.console import printable
-from selftaught.datamodules.experience import Experience
+from selftaught.datamodules.experience import Experience, Once
 from selftaught.errors import UserError, require_at_least
 from selftaught.exhibits import Exhibit, Table
 from selftaught.language.batches import IGNORED, HeldOutBatches, Reader, TextBatch
@@ -287,8 +287,8 @@ class Curriculum(Experience):
     def test_dataloader(self) -> HeldOutBatches:
         return self._required("test", self.test_tokens)
 
-    def predict_dataloader(self) -> torch.utils.data.DataLoader:
-        return torch.utils.data.DataLoader([self.prompt], batch_size=None)  # type: ignore[arg-type]
+    def predict_dataloader(self) -> Once:
+        return Once(lambda: self.prompt)
 
     # State
 

@@ -78,7 +78,7 @@ class MetaTasks(Experience):
         """Begins the names of returns."""
         self.env_steps = 0
         self._trained_on: list[str] = []
-        self._step_results: list[tuple[int, list[float]]] = []
+        self._step_results: list[tuple[int, str, list[float]]] = []
 
     # Tasks
 
@@ -140,16 +140,17 @@ class MetaTasks(Experience):
 
     def next_batch(self, rng: np.random.Generator) -> Targets:
         """A task's seed depends on the step alone, so any number of ranks makes the same update."""
-        trainer, learner, tasks = self.attached, self._learner, list(self.tasks_of("train").values())
+        trainer, learner, tasks = self.attached, self._learner, list(self.tasks_of("train").items())
         shared, parts = self.shared_rng(), trainer.world_size * trainer.accumulate_grad_batches
         chosen = np.resize(shared.permutation(len(tasks)), self.tasks_per_step or len(tasks))
         seeds = shared.integers(2**63, size=len(chosen)).tolist()
         first = self.cursor % trainer.accumulate_grad_batches * trainer.world_size + trainer.global_rank
         adapted = []
         for place in range(first, len(chosen), parts):
-            policy, returns = learner.adapt(tasks[chosen[place]], seeds[place])
+            name, task = tasks[chosen[place]]
+            policy, returns = learner.adapt(task, seeds[place])
             adapted.append(dict(policy.named_parameters()))
-            self._step_results.append((place, returns))
+            self._step_results.append((place, name, returns))
         with learner.acting() as start:
             each = adapted or [dict(start.named_parameters())]
             weights = {name: torch.stack([own[name] for own in each]).mean(0) for name in each[0]}
@@ -161,10 +162,16 @@ class MetaTasks(Experience):
 
     def _statistics(self) -> dict[str, float]:
         ranks, self._step_results = loop.gather_objects(self.attached, self._step_results), []
-        curves = [returns for _, returns in sorted(each for rank in ranks for each in rank) if returns]
+        named = [(name, returns) for _, name, returns in sorted(each for rank in ranks for each in rank) if returns]
+        curves = [returns for _, returns in named]
         ends = {"first": 0, "last": -1} if curves else {}
         means = {f"{self.label}return_{end}": float(np.mean([each[at] for each in curves])) for end, at in ends.items()}
-        return {"env_steps": self.env_steps, **means}
+        figures = {f"train/{name}": value for name, value in {"env_steps": self.env_steps, **means}.items()}
+        return figures | self._by_task({name: returns[-1] for name, returns in named})
+
+    def _by_task(self, returns: dict[str, float]) -> dict[str, float]:
+        """Metrics of the step's single tasks, from their last rollouts' returns."""
+        return {}
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch

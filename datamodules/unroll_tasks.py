@@ -16,7 +16,7 @@ from selftaught.rl.recipe import EnvRecipe
 from selftaught.unroll.env import subjects_of
 from selftaught.unroll.program_files import read_programs
 from selftaught.unroll.runs import WrongRunError
-from selftaught.unroll.search import Search, Task, first_choice, log_probs_of
+from selftaught.unroll.search import REWARD_SCALE, Search, Task, first_choice, log_probs_of
 from selftaught.unroll.settings import Settings
 from selftaught.unroll.source import ACTION_NAMES
 from selftaught.unroll.store import digest_of
@@ -92,6 +92,14 @@ class UnrollTasks(MetaTasks):
     def fingerprint(self, task: EnvRecipe) -> str:
         subject = _subject_of(task)
         return digest_of(subject.builder.source.text, subject.program.args, subject.program.stdin)
+
+    def _by_task(self, returns: dict[str, float]) -> dict[str, float]:
+        few = len(self.tasks_of("train")) <= 100  # each is a column of metrics.csv
+        return {
+            f"program_{self.label}speedup/{name}": math.exp(each / REWARD_SCALE)
+            for name, each in returns.items()
+            if few
+        }
 
     def exhibits(self, scratch: Path) -> dict[str, Exhibit]:
         """The starting policy's likeliest factor for each training loop. Nothing is compiled or measured for it."""

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import LightningModule
 
 from selftaught import checkpoints
-from selftaught.errors import UserError
+from selftaught.errors import UserError, require_at_least, require_fraction
 from selftaught.rl import spaces
 from selftaught.rl.networks import MLP, Architecture
 from selftaught.rl.policy import Policy
@@ -26,11 +26,29 @@ class PolicyModule(LightningModule):
 
     policy: Policy
 
-    def __init__(self, network: Architecture | None, normalize_observations: bool, init_from: str | None) -> None:
+    def __init__(
+        self,
+        network: Architecture | None,
+        lr: float,
+        final_lr_ratio: float,
+        normalize_observations: bool,
+        init_from: str | None,
+    ) -> None:
         super().__init__()
+        require_at_least(0, lr=lr)
+        require_fraction(final_lr_ratio=final_lr_ratio)
+        self.lr = lr
+        self.final_lr_ratio = final_lr_ratio
         self.architecture = network or MLP()
         self.normalize_observations = normalize_observations
         self.init_from = init_from
+
+    def _set_rate(self, budget_spent: float) -> float:
+        """A budget may be in environment steps, which a scheduler's count of optimiser steps cannot follow."""
+        lr = self.lr * (1 - (1 - self.final_lr_ratio) * budget_spent)
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] = lr
+        return lr
 
     @contextmanager
     def acting(self) -> Iterator[Policy]:

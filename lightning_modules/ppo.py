@@ -7,7 +7,7 @@ by default, over all ranks; and the minibatch that passes the KL limit is still 
 import torch
 
 from selftaught import loop
-from selftaught.errors import UserError, require_at_least, require_fraction
+from selftaught.errors import UserError
 from selftaught.lightning_modules.policy_module import PolicyModule
 from selftaught.rl.evaluation import Episodes
 from selftaught.rl.networks import Architecture
@@ -46,21 +46,13 @@ class PPO(PolicyModule):
         normalize_observations: bool = False,
         init_from: str | None = None,
     ) -> None:
-        super().__init__(network, normalize_observations, init_from)
-        require_at_least(0, lr=lr)
-        require_fraction(final_lr_ratio=final_lr_ratio)
-        self.lr = lr
-        self.final_lr_ratio = final_lr_ratio
+        super().__init__(network, lr, final_lr_ratio, normalize_observations, init_from)
         self.objective = Objective(clip_range, value_clip_range, entropy_coefficient, value_coefficient)
 
     def training_step(self, batch: Minibatch, batch_idx: int) -> torch.Tensor:
         source: RolloutSource = self.source
         trainer = self.trainer
-        # The budget is in environment steps, which a scheduler's count of optimiser steps cannot follow.
-        lr = self.lr * (1 - (1 - self.final_lr_ratio) * source.budget_spent)
-        for group in trainer.optimizers[0].param_groups:
-            group["lr"] = lr
-
+        lr = self._set_rate(source.budget_spent)
         loss = self.objective(self.policy, batch)
         source.feed_back(None if source.target_kl is None else loss.approx_kl)
         if loop.ends_step(trainer) and loop.step_is_logged(trainer):
@@ -79,9 +71,7 @@ class PPO(PolicyModule):
             raise UserError("PPO needs a DataModule such as Rollouts, which gives it minibatches of a rollout.")
 
     def validation_step(self, batch: Episodes, batch_idx: int) -> None:
-        stage = "test" if self.trainer.testing else "val"
-        results = {f"{stage}/{name}": value for name, value in batch.summary().items()}
-        self.log_dict(results, batch_size=1, sync_dist=True, reduce_fx="max")  # all ranks hold all episodes
+        loop.log_results(self, batch.summary())
 
     def test_step(self, batch: Episodes, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)

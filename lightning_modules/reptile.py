@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from selftaught import loop
-from selftaught.errors import UserError, require_at_least, require_fraction
+from selftaught.errors import UserError
 from selftaught.lightning_modules.policy_module import PolicyModule
 from selftaught.rl.adaptation import Adaptation, Adapted, adapt
 from selftaught.rl.networks import Architecture
@@ -40,12 +40,8 @@ class Reptile(PolicyModule):
         normalize_observations: bool = False,
         init_from: str | None = None,
     ) -> None:
-        super().__init__(network, normalize_observations, init_from)
-        require_at_least(0, lr=lr)
-        require_fraction(final_lr_ratio=final_lr_ratio)
+        super().__init__(network, lr, final_lr_ratio, normalize_observations, init_from)
         self.adaptation = adaptation
-        self.lr = lr
-        self.final_lr_ratio = final_lr_ratio
 
     def adapt(self, task: EnvRecipe, seed: int, steps: int | None = None) -> Adapted:
         settings = replace(self.adaptation, steps=steps or self.adaptation.steps)
@@ -53,12 +49,10 @@ class Reptile(PolicyModule):
 
     def training_step(self, batch: Targets, batch_idx: int) -> torch.Tensor:
         trainer = self.trainer
-        lr = self.lr * (1 - (1 - self.final_lr_ratio) * batch.budget_spent)
-        for group in trainer.optimizers[0].param_groups:
-            group["lr"] = lr
+        lr = self._set_rate(batch.budget_spent)
         squares = [(start - batch.weights[name]).square().sum() for name, start in self.policy.named_parameters()]
         if loop.ends_step(trainer) and loop.step_is_logged(trainer):
-            loop.log_row(trainer, {"train/lr": lr} | {f"train/{k}": v for k, v in batch.statistics.items()})
+            loop.log_row(trainer, {"train/lr": lr} | batch.statistics)
         return batch.importance * torch.stack(squares).sum() / 2
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -76,9 +70,7 @@ class Reptile(PolicyModule):
             raise UserError("A decaying outer step needs total_steps, as its horizon.")
 
     def validation_step(self, batch: dict[str, float], batch_idx: int) -> None:
-        stage = "test" if self.trainer.testing else "val"
-        results = {f"{stage}/{name}": value for name, value in batch.items()}
-        self.log_dict(results, batch_size=1, sync_dist=True, reduce_fx="max")  # all ranks hold all tasks' results
+        loop.log_results(self, batch)
 
     def test_step(self, batch: dict[str, float], batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)

@@ -198,9 +198,7 @@ class RLVR(LightningModule):
         return [parts[place % ranks][place] for place in range(len(rollout))]
 
     def validation_step(self, batch: dict[str, float], batch_idx: int) -> None:
-        stage = "test" if self.trainer.testing else "val"
-        results = {f"{stage}/{name}": value for name, value in batch.items()}
-        self.log_dict(results, batch_size=1, sync_dist=True, reduce_fx="max")  # all ranks hold all results
+        loop.log_results(self, batch)
 
     def test_step(self, batch: dict[str, float], batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)

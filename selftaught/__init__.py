@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
-from selftaught.errors import UserError
+from selftaught.errors import DivergenceError, UserError
+from selftaught.exhibits import Table
 
 if TYPE_CHECKING:
     from selftaught.run_directory import RunDirectory
 
 __version__ = "0.1.0"
-__all__ = ["RunDirectory", "UserError"]
+__all__ = ["DivergenceError", "RunDirectory", "Table", "UserError"]
 
 gymnasium.register(
     "selftaught/BlockBlast-v0",

@@ -3,6 +3,7 @@
 import re
 import sys
 import time
+from collections import deque
 from datetime import timedelta
 from types import TracebackType
 from typing import Self
@@ -25,8 +26,9 @@ class Meter:
 
     def __init__(self, title: str, start: float = 0.0) -> None:
         self.title = title
-        self._start = start
-        self._began = self._printed = time.monotonic()
+        self._printed = time.monotonic()
+        self._began = self._printed
+        self._marks = deque([(self._began, start)])
         console = Console(stderr=True)
         self._bar = Progress(
             TextColumn("{task.description}", markup=False),
@@ -53,11 +55,20 @@ class Meter:
         if not self._bar.disable:
             self._bar.stop()
 
+    def _seconds_left(self, now: float, done: float) -> float | None:
+        """By the pace of the later half of the time so far, since a start that fills caches says little."""
+        marks = self._marks
+        if done > marks[-1][1] and now - marks[-1][0] > (now - self._began) / 100:
+            marks.append((now, done))
+        while len(marks) > 2 and marks[1][0] < (self._began + now) / 2:
+            marks.popleft()
+        then, before = marks[0]
+        return (now - then) * max(0.0, 1 - done) / (done - before) if done > before else None
+
     def update(self, done: float | None, detail: str = "", at_once: bool = False) -> None:
         """`done` is the share of the work finished, or None when there is no known end. `at_once` waits for no turn."""
         now = time.monotonic()
-        if done is not None and done > self._start:
-            left = (now - self._began) * max(0.0, 1 - done) / (done - self._start)
+        if done is not None and (left := self._seconds_left(now, done)) is not None:
             detail = f"{timedelta(seconds=round(left))} left  {detail}"
         if not self._bar.disable:
             self._bar.update(self._task, completed=done or 0, total=None if done is None else 1, detail=detail)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 
 from selftaught.errors import UserError
@@ -61,6 +61,13 @@ def log_row(trainer: Trainer, metrics: dict[str, float]) -> None:
     """Add to the current step's row. `self.log` costs more per name, and repeats old values in later rows."""
     for logger in trainer.loggers:
         logger.log_metrics(metrics, logged_step(trainer))
+
+
+def log_results(module: LightningModule, results: dict[str, float]) -> None:
+    """Log figures that every rank holds whole, under `val/` or `test/`."""
+    stage = "test" if module.trainer.testing else "val"
+    named = {f"{stage}/{name}": value for name, value in results.items()}
+    module.log_dict(named, batch_size=1, sync_dist=True, reduce_fx="max")
 
 
 def unwritten_metrics(trainer: Trainer) -> dict[str, float]:

@@ -10,8 +10,10 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from selftaught import checkpoints
-from selftaught.errors import UserError
+from selftaught.extras import require_extra
 from selftaught.storage import write_atomically
+
+__all__ = ["Wandb"]
 
 
 class Wandb(WandbLogger):
@@ -39,25 +41,23 @@ class Wandb(WandbLogger):
         offline: bool = False,
         upload_checkpoint: bool = False,
     ) -> None:
+        require_extra("wandb")
         self.run_dir = Path(run_dir)
         self._id_file = self.run_dir / "wandb" / "id"
         stored = self._id_file.read_text().strip() if self._id_file.is_file() else None
         mode: dict[str, Any] = {"mode": "offline"} if offline else {}
         if offline or os.environ.get("WANDB_MODE") == "offline":
             mode["resume"] = None  # it only draws a warning there
-        try:
-            super().__init__(
-                name or self.run_dir.absolute().name,
-                run_dir,
-                id=stored or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12],
-                project=os.environ.get("WANDB_PROJECT", project),
-                entity=entity,
-                group=group,
-                tags=tags,
-                **mode,
-            )
-        except ModuleNotFoundError as error:
-            raise UserError("W&B is not installed. In a clone of selftaught: pip install '.[wandb]'") from error
+        super().__init__(
+            name or self.run_dir.absolute().name,
+            run_dir,
+            id=stored or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12],
+            project=os.environ.get("WANDB_PROJECT", project),
+            entity=entity,
+            group=group,
+            tags=tags,
+            **mode,
+        )
         self.upload_checkpoint = upload_checkpoint
         self.position: dict[str, float] = {}
         """Where the current step lies on the charts' axis."""

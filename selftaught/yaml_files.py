@@ -1,4 +1,4 @@
-"""Reading users' YAML files."""
+"""Reading users' YAML files, and naming the settings in them."""
 
 from pathlib import Path
 from typing import Any
@@ -36,3 +36,15 @@ def _check_size(content: Any, path: Path) -> None:
         if isinstance(value, dict | list):
             pending += [(each, depth + 1) for each in (value.values() if isinstance(value, dict) else value)]
     raise UserError(f"{path} is too large: the limits are {_VALUE_LIMIT:,} values and {_DEPTH_LIMIT} levels.")
+
+
+def flatten(value: Any, key: str = "", arguments: bool = False) -> dict[str, Any]:
+    """Settings under the names that the command line knows them by."""
+    # A mapping that is a setting's value, such as env_kwargs, is compared whole.
+    if not isinstance(value, dict) or ("." in key and "class_path" not in value and not arguments):
+        return {key: value}
+    flat: dict[str, Any] = {}
+    for name, inner in value.items():
+        inner_key = key if name in ("init_args", "class_path") else f"{key}.{name}".lstrip(".")
+        flat |= flatten(inner, inner_key, name == "init_args")
+    return flat

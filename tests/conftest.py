@@ -3,13 +3,15 @@ import os
 import random
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import yaml
 from hypothesis import HealthCheck, settings
-from support import TINY, Result
+from support import TINY, Result, spawn
 
+from selftaught.cli import throughput
 from selftaught.cli.main import main
 
 settings.register_profile(
@@ -106,3 +108,14 @@ def public_data():
     if not (folder := os.environ.get("SELFTAUGHT_DATA")):
         pytest.skip("SELFTAUGHT_DATA does not name the folder that holds the reference files")
     return Path(folder)
+
+
+@pytest.fixture
+def quick_starts(monkeypatch):
+    """The processes of `throughput` start with their imports done."""
+
+    def run(command, **options):
+        result = spawn(*command[3:], status=(0, 1, 2))
+        return SimpleNamespace(returncode=result.status, stderr=result.err)
+
+    monkeypatch.setattr(throughput, "subprocess", SimpleNamespace(run=run))

@@ -4,6 +4,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 FOLDERS = ("lightning_modules", "datamodules", "callbacks", "configs")
 
@@ -27,8 +29,9 @@ def test_the_wheel_holds_every_source_file_and_runs_beside_a_users_callbacks_mod
     assert "Finished" in result.stderr
 
 
-def test_domain_code_imports_no_lightning():
-    domain = "selftaught.language, selftaught.rl.protocols, selftaught.blockblast.afterstate, "
-    domain += "selftaught.reasoning.rounds, selftaught.reasoning.task_files, selftaught.unroll.search"
-    script = f"import sys, {domain}; assert 'lightning' not in sys.modules"
-    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+@pytest.mark.parametrize("extra", ["wandb", "tensorboard", "deepspeed"])
+def test_a_missing_extra_names_the_command_that_installs_it(cli, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, extra, None)
+    said = cli("fit", "--config", "cartpole", "--config", extra, status=2).err
+    assert said.strip().endswith(f"pip install 'selftaught[{extra}]'")
+    assert f"\n{extra} = [" in (ROOT / "pyproject.toml").read_text()

@@ -1,6 +1,7 @@
 """Each workload on each strategy, with the real engines on two CPU ranks."""
 
 import json
+import resource
 import shutil
 import signal
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import workloads
+from lightning.pytorch import Callback
 from safetensors.torch import load_file, save_file
 from support import (
     STRATEGIES,
@@ -114,7 +116,10 @@ def test_pampar_starts_from_a_checkpoint_and_samples_with_early_exits_in_bf16(cl
     fit += ["--model.network", json.dumps({"class_path": "Pampar", "init_args": sizes}), "--data.total_steps", 2]
     cli(*fit, "--run_dir", "start")
     fit += ["--model.init_from", "start", "--model.lr", 0, "--trainer.precision", "bf16-mixed"]
-    spawn(*fit, *two_ranks(strategy), "--config", "tensorboard", "--run_dir", "run")
+    spawn(
+        *fit, *two_ranks(strategy), "--config", "tensorboard", "--trainer.num_sanity_val_steps", 1, "--run_dir", "run"
+    )
+    assert spawn("predict", "--run_dir", "run", *two_ranks(strategy), "--data.prompt", "red").out.startswith("red")
     assert same_weights("start", "run")
     assert any(b"samples" in file.read_bytes() for file in Path("run").rglob("events.*"))
 
@@ -151,7 +156,9 @@ def test_block_blast_acts_evaluates_and_records_in_bf16_and_says_nothing_else(st
     assert abs(float(rows_of("run")[0]["train/approx_kl"])) < 1e-3
     assert Path("run/checkpoints/best.ckpt").is_file()
     assert not result.out
-    assert [line for line in result.err.splitlines() if not line.startswith(("Training", "Finished"))] == []
+    assert [
+        line for line in result.err.splitlines() if not line.startswith(("Training", "Finished", "Compiling"))
+    ] == []
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "zero2"])
@@ -172,6 +179,20 @@ def test_a_users_own_module_survives_a_kill_during_a_save_and_a_dying_rank(strat
     monkeypatch.delenv("FAULT")
     spawn(*fit, "--run_dir", "killed")
     assert_same_run("through", "killed")
+
+
+class FullDisk(Callback):
+    def on_train_start(self, trainer, pl_module):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+
+def test_a_full_disk_ends_all_ranks_with_one_message(cli, fit):
+    cli(*fit, "--run_dir", "run", "--trainer.max_steps", 3)
+    said = spawn(
+        *fit, *two_ranks("fsdp"), "--run_dir", "run", "--trainer.callbacks", f"{__name__}.FullDisk", status=1
+    ).err
+    assert said.splitlines()[-1].endswith("the same command resumes from step 3.")
+    assert checkpoint_of("run")["global_step"] == 3
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """A board in one 64-bit word: cell (row, column) is bit 8·row + column. `inside` marks the cells that a board has."""
 
+import logging
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import njit, types
+from numba.core import event
 from numba.extending import intrinsic
 
 Word = Any
@@ -15,6 +17,23 @@ FIRST_ROW, FIRST_COLUMN = np.uint64(0xFF), np.uint64(0x0101010101010101)
 NOT_FIRST_COLUMN, NOT_LAST_COLUMN = ~FIRST_COLUMN, ~np.uint64(0x8080808080808080)
 
 compiled = njit(cache=True, nogil=True, error_model="numpy")
+
+
+class _Notice(event.Listener):
+    """Explains the pause before the first game on a machine."""
+
+    given = False
+
+    def on_start(self, started: Any) -> None:
+        if not self.given and started.data["dispatcher"].__module__.startswith(__package__):
+            self.given = True
+            logging.getLogger(__name__).info("Compiling the game for this machine, which takes a while once.")
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Notice())
 
 
 def inside_of(size: int) -> Word:

@@ -3,15 +3,13 @@
 import contextlib
 import importlib
 import logging
-import os
 import signal
 import sys
-import time
 from typing import NoReturn
 
 from selftaught import __version__
 from selftaught.cli import configs
-from selftaught.cli.ranks import is_first_rank
+from selftaught.cli.ranks import end_with_first_rank, is_first_rank, let_first_rank_speak
 from selftaught.console import printable
 from selftaught.errors import DivergenceError, SaveError, UserError, WorkerError, did_you_mean
 
@@ -22,6 +20,8 @@ COMMANDS = {
     "test": "Score a run on its test data, and write test.json.",
     "predict": "Show what a run has learned: text after --data.prompt, an episode as a GIF, or programs.",
     "export": "Write a run's weights to --out, for use outside selftaught.",
+    "report": "Write one HTML page about RUN..., with curves, pictures and differences in settings.",
+    "throughput": "Time a grid of settings for --config, and write the fastest as an overlay.",
     "score": "Run --samples of code against the hidden tests of --problems, and print pass@k.",
     "unroll": "Tune the unroll factors of FILE.c, and write it with pragmas to --out.",
     "configs": "List the bundled recipes and overlays, or print one by name.",
@@ -45,23 +45,27 @@ def main() -> None:
         _fail(error, 1)
     except KeyboardInterrupt:
         sys.exit(130)
+    except RuntimeError:  # as when a collective has lost the first rank
+        let_first_rank_speak(3)
+        raise
 
 
 def _dispatch(arguments: list[str]) -> None:
     command = arguments[0] if arguments else "--help"
     if command in ("-h", "--help"):
-        print(_HELP.format(commands="\n".join(f"  {name:<10}{text}" for name, text in COMMANDS.items())))
+        print(_HELP.format(commands="\n".join(f"  {name:<12}{text}" for name, text in COMMANDS.items())))
     elif command == "--version":
         print(__version__)
     elif command == "configs":
         print(configs.describe(arguments[1:]))
-    elif command in ("score", "unroll"):
+    elif command in ("report", "throughput", "score", "unroll"):
         _show_logs()
         importlib.import_module(f"selftaught.cli.{command}").run(arguments[1:])
     elif command in COMMANDS:
         _show_logs()
         if command == "fit":
             _postpone(signal.SIGUSR1)
+        end_with_first_rank()
         from selftaught.cli.commands import run  # torch takes seconds to import
 
         run(command, arguments[1:])
@@ -92,12 +96,6 @@ def _show_logs() -> None:
 
 
 def _fail(error: Exception, status: int) -> NoReturn:
-    if not is_first_rank():
-        # The first rank has most likely met the same error. Speak only if it does not end the job.
-        parent, deadline = os.getppid(), time.monotonic() + 10
-        while os.getppid() == parent and time.monotonic() < deadline:
-            time.sleep(0.05)
-        if os.getppid() != parent:
-            sys.exit(status)
+    let_first_rank_speak(10)
     print(f"selftaught: {printable(str(error))}", file=sys.stderr)
     sys.exit(status)

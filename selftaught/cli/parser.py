@@ -23,6 +23,7 @@ from selftaught.cli.configs import Layer
 from selftaught.cli.parse_errors import explain
 from selftaught.cli.stacking import as_arguments
 from selftaught.errors import UserError, require_at_least
+from selftaught.extras import require_extra
 from selftaught.run_directory import TRAINER_DEFAULTS, RunDirectory
 
 
@@ -79,6 +80,8 @@ class Parsed(LightningCLI):
                 for name, value in list(entry.items()):
                     if isinstance(value, str):
                         entry[name] = value.replace("{run_dir}", str(self.run_dir))
+                if entry.get("class_path", "").endswith(".TensorBoardLogger"):
+                    require_extra("tensorboard")
         super().instantiate_classes()
         self.config = written
 

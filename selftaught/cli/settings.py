@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from selftaught.cli.configs import Layer
 from selftaught.errors import UserError
 from selftaught.storage import write_atomically
+from selftaught.yaml_files import flatten
 
 FILE = "config.yaml"
 _FIXED_IN_TRAINER = (
@@ -21,18 +22,6 @@ _FIXED_IN_TRAINER = (
     "precision",
 )
 _ONLY_FOR_TRAINING = ("logger", "strategy", "devices", "num_nodes", "max_steps", "max_time", "limit_val_batches")
-
-
-def _flatten(value: Any, key: str = "", arguments: bool = False) -> dict[str, Any]:
-    """Settings under the names that the command line knows them by."""
-    # A mapping that is a setting's value, such as env_kwargs, is compared whole.
-    if not isinstance(value, dict) or ("." in key and "class_path" not in value and not arguments):
-        return {key: value}
-    flat: dict[str, Any] = {}
-    for name, inner in value.items():
-        inner_key = key if name in ("init_args", "class_path") else f"{key}.{name}".lstrip(".")
-        flat |= _flatten(inner, inner_key, name == "init_args")
-    return flat
 
 
 def make_paths_absolute(section: Layer, keys: tuple[str, ...]) -> None:
@@ -52,14 +41,22 @@ def _same(saved: Any, given: Any) -> bool:
     return saved == given or (isinstance(given, str) and saved == os.path.abspath(given))
 
 
+def fixed(settings: Layer, changeable: set[str]) -> dict[str, Any]:
+    """The settings that decide what a run learns, and so cannot change in its middle."""
+    others = {"seed_everything", *(f"trainer.{name}" for name in _FIXED_IN_TRAINER)}
+    return {
+        key: value
+        for key, value in flatten(settings).items()
+        if key in others or (key.partition(".")[0] in ("model", "data") and key not in changeable)
+    }
+
+
 def require_unchanged(saved: Layer, current: Layer, changeable: set[str], run_dir: Path) -> None:
     """A setting that only one side has, because a release added it or a class changed, is not compared."""
-    before, after = _flatten(saved), _flatten(current)
-    fixed = {"seed_everything", *(f"trainer.{name}" for name in _FIXED_IN_TRAINER)}
-    fixed |= {key for key in after if key.partition(".")[0] in ("model", "data")} - changeable
+    before, after = flatten(saved), fixed(current, changeable)
     differences = [
         f"\n  {key} was {before[key]!r} and is now {after[key]!r}"
-        for key in sorted(fixed & before.keys() & after.keys())
+        for key in sorted(before.keys() & after.keys())
         if not _same(before[key], after[key])
     ]
     if differences:
@@ -100,4 +97,4 @@ class SaveOnStart(Callback):
         if trainer.is_global_zero:
             save(self.settings, self.run_dir)
             for logger in trainer.loggers:
-                logger.log_hyperparams(_flatten(self.settings))
+                logger.log_hyperparams(flatten(self.settings))

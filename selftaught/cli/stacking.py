@@ -27,7 +27,7 @@ _TEXT_FLAGS = (
 def as_arguments(layers: list[Layer], flags: list[str]) -> list[str]:
     """The command line for jsonargparse: each layer in turn, and then the flags, which therefore win."""
     classes: dict[str, str] = {}
-    layers = copy.deepcopy(layers)
+    layers = [{key: copy.deepcopy(value) for key, value in layer.items() if key != "throughput"} for layer in layers]
     arguments = []
     for layer in filter(None, [*layers, {"trainer": _stack_additions(layers)}]):
         arguments += [*_class_changes(layer, "", classes), f"--config={yaml.safe_dump(layer, sort_keys=False)}"]

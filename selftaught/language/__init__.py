@@ -2,7 +2,7 @@
 
 from selftaught.language.curiosity import Curiosity
 from selftaught.language.learning_progress import LearningProgress
-from selftaught.language.networks.base import Architecture
+from selftaught.language.networks.base import Architecture, Network, Output
 from selftaught.language.networks.decoder import Decoder
 from selftaught.language.networks.pampar import Pampar
 from selftaught.language.networks.pretrained import Pretrained
@@ -14,6 +14,8 @@ __all__ = [
     "Curiosity",
     "Decoder",
     "LearningProgress",
+    "Network",
+    "Output",
     "Pampar",
     "ParetoReplay",
     "Pretrained",

@@ -10,6 +10,7 @@ from selftaught.shards import building_hollow
 def from_pretrained(auto_class: str, name: str, **options: Any) -> Any:
     """`transformers.<auto_class>.from_pretrained`. Code that comes with a model is never run."""
     import transformers
+    from safetensors import SafetensorError
 
     transformers.logging.disable_progress_bar()
     name = os.path.expanduser(name)
@@ -21,7 +22,7 @@ def from_pretrained(auto_class: str, name: str, **options: Any) -> Any:
             options["device_map"] = "meta"  # so that the weights are not even read
     try:
         return getattr(transformers, auto_class).from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         reason = str(error).strip().partition("\n")[0]
         if os.environ.get("HF_HUB_OFFLINE", "0") not in ("", "0") and not os.path.isdir(name):
             reason += " HF_HUB_OFFLINE is set: run `selftaught prepare` with this config where there is a network."

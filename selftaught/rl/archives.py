@@ -16,7 +16,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from selftaught.errors import UserError
 from selftaught.rl.networks import ACTIVATIONS, MLP, Architecture
 from selftaught.rl.policy import Policy
-from selftaught.rl.spaces import Tensors, is_image, outputs_for
+from selftaught.rl.spaces import Tensors, is_image, leaves_of, outputs_for
 from selftaught.rl.stable_baselines import StableBaselines, channels_first
 from selftaught.storage import replacing
 
@@ -68,7 +68,7 @@ def _as_given(x: torch.Tensor, space: Space) -> torch.Tensor:
 def write_archive(policy: Policy, path: Path) -> None:
     """For `MaskablePPO.load`, or for `PPO.load` if the actions are continuous."""
     observations, actions, settings = policy.observation_space, policy.action_space, policy.architecture
-    leaves = list(observations.values()) if isinstance(observations, spaces.Dict) else [observations]
+    leaves = leaves_of(observations).values()
     if any(getattr(space, "start", torch.zeros(1)).any() for space in [actions, *leaves]):
         raise UserError(
             "Stable-Baselines3 takes only discrete spaces that start at 0, so this policy cannot be exported."

@@ -13,7 +13,7 @@ from torch import nn
 
 from selftaught.cpu import Linear
 from selftaught.errors import require_at_least
-from selftaught.rl.spaces import Tensors, is_image, outputs_for
+from selftaught.rl.spaces import Tensors, is_image, leaves_of, outputs_for
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 
@@ -73,7 +73,7 @@ class Flatten(nn.Module):
 
     def __init__(self, space: Space) -> None:
         super().__init__()
-        self.leaves = dict(space.items()) if isinstance(space, spaces.Dict) else {"": space}
+        self.leaves = leaves_of(space)
         self.images = {key for key, leaf in self.leaves.items() if is_image(leaf)}
 
     def forward(self, observations: Tensors) -> torch.Tensor:

@@ -10,7 +10,7 @@ from selftaught.errors import UserError
 from selftaught.rl.distributions import Categorical, Distribution, Gaussian, MultiCategorical
 from selftaught.rl.moments import Moments, Normaliser
 from selftaught.rl.networks import Architecture
-from selftaught.rl.spaces import Tensors, is_image
+from selftaught.rl.spaces import Tensors, is_image, leaves_of
 
 
 class Policy(nn.Module):
@@ -21,7 +21,7 @@ class Policy(nn.Module):
         self.network = architecture.build(observations, actions)
         if normalise and self.network.reads_exact_observations:
             raise UserError(f"{type(architecture).__name__} reads exact observations. Turn normalize_observations off.")
-        leaves = dict(observations.items()) if isinstance(observations, spaces.Dict) else {"": observations}
+        leaves = leaves_of(observations)
         boxes = {key: leaf for key, leaf in leaves.items() if isinstance(leaf, spaces.Box) and not is_image(leaf)}
         self.normalised_keys = list(boxes) if normalise else []
         self.normalisers = nn.ModuleList(Normaliser(boxes[key].shape) for key in self.normalised_keys)

@@ -15,7 +15,7 @@ _LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiBinary)
 
 
 def require_supported(observations: Space, actions: Space, name: str) -> None:
-    for leaf in observations.values() if isinstance(observations, spaces.Dict) else [observations]:
+    for leaf in leaves_of(observations).values():
         if not isinstance(leaf, _LEAVES):
             raise UserError(
                 f"{name} has a {type(leaf).__name__} observation space. PPO takes Box, Discrete, MultiBinary, and a "
@@ -54,6 +54,11 @@ def for_environment(actions: np.ndarray, space: Space) -> np.ndarray:
     if isinstance(space, spaces.Box):
         return actions.reshape(-1, *space.shape).clip(space.low, space.high).astype(space.dtype)
     return actions + space.start  # type: ignore[attr-defined]
+
+
+def leaves_of(space: Space) -> dict[str, Space]:
+    """A Dict's members, or any other space under the empty key."""
+    return dict(space.items()) if isinstance(space, spaces.Dict) else {"": space}
 
 
 def is_image(space: Space) -> bool:

@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 
 from selftaught.errors import UserError
 from selftaught.rl.networks import Architecture, Network
-from selftaught.rl.spaces import Tensors, is_image
+from selftaught.rl.spaces import Tensors, is_image, leaves_of
 
 
 @dataclass
@@ -66,7 +66,7 @@ class StableBaselinesNetwork(Network):
     def __init__(self, policy: Any, observations: Space) -> None:
         super().__init__()
         self.policy = policy
-        leaves = dict(observations.items()) if isinstance(observations, spaces.Dict) else {"": observations}
+        leaves = leaves_of(observations)
         self._transposed = {key for key, leaf in leaves.items() if _has_channels_last(leaf)}
 
     @property

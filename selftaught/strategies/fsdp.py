@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -10,7 +11,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
 from selftaught import loop, shards
-from selftaught.errors import UserError
+from selftaught.errors import UserError, require_at_least
 from selftaught.protocols import Layered
 from selftaught.strategies.base import Sharded
 
@@ -26,10 +27,12 @@ class FSDP2(Sharded, ModelParallelStrategy):
     Args:
         gather_to_sample: Gather all layers once for each round of sampling, in place of once for each token. That is
             faster, and needs room for the whole model's weights on each device.
+        timeout_minutes: How long a rank waits for the others, as when they are still sampling.
     """
 
-    def __init__(self, gather_to_sample: bool = False) -> None:
-        ModelParallelStrategy.__init__(self, tensor_parallel_size=1)
+    def __init__(self, gather_to_sample: bool = False, timeout_minutes: float = 30.0) -> None:
+        require_at_least(1, timeout_minutes=timeout_minutes)
+        ModelParallelStrategy.__init__(self, tensor_parallel_size=1, timeout=timedelta(minutes=timeout_minutes))
         self.gather_to_sample = gather_to_sample
 
     @property
@@ -67,11 +70,11 @@ class FSDP2(Sharded, ModelParallelStrategy):
         module = self._module
         for unit in self._units():
             fully_shard(unit, mesh=self.device_mesh["data_parallel"], reshard_after_forward=unit is not module)
-        module.wake = lambda: None
+        module.wake = lambda _: None
         for name in (*_STEPS, "wake"):
             register_fsdp_forward_method(module, name)
         hooks = {part: part._state_dict_pre_hooks.copy() for part in module.modules()}
-        module.wake()  # FSDP takes the first module that runs for the root
+        module.wake(0)  # FSDP takes the first module that runs for the root
         if not self.splits_layers:
             for part, own in hooks.items():  # or `state_dict`, even of a copy, would split the weights on one rank
                 part._state_dict_pre_hooks = own
@@ -86,10 +89,21 @@ class FSDP2(Sharded, ModelParallelStrategy):
         if not loop.ends_step(self._module.trainer):
             self._rest()
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().optimizer_step(*args, **kwargs)
+    def _rested(self, result: Any) -> Any:
         self._rest()
         return result
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._rested(super().optimizer_step(*args, **kwargs))
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._rested(super().validation_step(*args, **kwargs))
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._rested(super().test_step(*args, **kwargs))
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._rested(super().predict_step(*args, **kwargs))
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if hasattr(self._module, "reshard"):

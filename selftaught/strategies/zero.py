@@ -2,12 +2,12 @@
 
 import argparse
 import contextlib
-import importlib.util
 import logging
 import os
 import sys
 import warnings
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any, Literal
 
 import torch
@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 
 from selftaught import loop, shards
 from selftaught.errors import UserError, require_at_least
+from selftaught.extras import require_extra
 from selftaught.protocols import Layered
 from selftaught.shards import Piece
 from selftaught.strategies.base import Sharded
@@ -51,16 +52,16 @@ class DeepSpeed(Sharded, DeepSpeedStrategy):
     Args:
         stage: 3 gathers one layer at a time, and so needs a module with `layers_to_shard`.
         bucket_size: The most elements in one message between ranks.
+        timeout_minutes: How long a rank waits for the others, as when they are still sampling.
     """
 
     config: dict[str, Any]
 
-    def __init__(self, stage: Literal[2, 3] = 2, bucket_size: int = 50_000_000) -> None:
-        if importlib.util.find_spec("deepspeed") is None:
-            raise UserError("This strategy needs DeepSpeed: pip install 'selftaught[deepspeed]'")
+    def __init__(self, stage: Literal[2, 3] = 2, bucket_size: int = 50_000_000, timeout_minutes: float = 30.0) -> None:
+        require_extra("deepspeed")
         if stage not in (2, 3):
             raise UserError(f"stage must be 2 or 3, not {stage}.")
-        require_at_least(1, bucket_size=bucket_size)
+        require_at_least(1, bucket_size=bucket_size, timeout_minutes=timeout_minutes)
         if not torch.cuda.is_available():
             os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or it warns that it found no GPU
         with contextlib.redirect_stdout(sys.stderr):  # where its log will go
@@ -68,7 +69,13 @@ class DeepSpeed(Sharded, DeepSpeedStrategy):
         warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # in DeepSpeed's calls
         # Training never uses this extension, which would take half a minute to compile on each new CPU machine.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        DeepSpeedStrategy.__init__(self, stage=stage, logging_batch_size_per_gpu=1, logging_level=logging.ERROR)
+        DeepSpeedStrategy.__init__(
+            self,
+            stage=stage,
+            logging_batch_size_per_gpu=1,
+            logging_level=logging.ERROR,
+            timeout=timedelta(minutes=timeout_minutes),
+        )
         self.bucket_size = bucket_size
 
     @property
@@ -100,7 +107,9 @@ class DeepSpeed(Sharded, DeepSpeedStrategy):
             if trainer.gradient_clip_algorithm == "value":
                 raise UserError("DeepSpeed clips gradients by norm only. Leave gradient_clip_algorithm unset.")
             if any(hasattr(weight, "ds_id") or hasattr(weight, "_hp_mapping") for weight in module.parameters()):
-                raise UserError("DeepSpeed has already taken this module's weights. Make a new module for each `fit`.")
+                raise UserError(
+                    "An earlier call of a Trainer gave this module's weights to DeepSpeed. Fit a new module."
+                )
 
     def setup_distributed(self) -> None:
         if self.root_device.type == "cpu":
@@ -133,6 +142,13 @@ class DeepSpeed(Sharded, DeepSpeedStrategy):
             self._shard()
         self.model_to_device()
         super().setup(trainer)
+
+    def teardown(self) -> None:
+        """Lightning's would move the pieces to the CPU, from which a GPU's ranks cannot gather them."""
+        assert self.cluster_environment is not None
+        assert self.accelerator is not None
+        self.cluster_environment.teardown()
+        self.accelerator.teardown()
 
     def _shard(self) -> None:
         import deepspeed

@@ -1,0 +1,107 @@
+"""Each workload's own picture. A run gets whichever its files allow."""
+
+import json
+import logging
+import re
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from selftaught.report import charts
+from selftaught.report.markup import Html, image, table, tag
+from selftaught.report.runs import Curve, Run
+from selftaught.text_files import open_text
+
+log = logging.getLogger(__name__)
+_TOPICS, _PROGRAMS, _TEXT = 16, 100, 2000
+
+
+def pictures_of(run: Run) -> list[Html]:
+    return [*_topic_mixture(run), *_episode(run), *_rewards(run), *_answers(run), *_speedups(run)]
+
+
+def _matching(run: Run, pattern: str) -> dict[str, Curve]:
+    matches = (re.fullmatch(pattern, name, re.DOTALL) for name in run.curves)
+    return {match[1]: run.curves[match[0]] for match in matches if match}
+
+
+def _topic_mixture(run: Run) -> list[Html]:
+    if not (topics := _matching(run, "topic_weight/(.*)")):
+        return []
+    steps = np.unique(np.concatenate([curve.steps for curve in topics.values()]))
+    weights = {name: np.interp(steps, *curve) for name, curve in topics.items()}
+    ranked = sorted(weights, key=lambda name: -weights[name].mean())
+    shown = {name: weights[name] for name in ranked[:_TOPICS]}
+    if others := ranked[_TOPICS:]:
+        shown[f"{len(others)} other topics"] = np.sum([weights[name] for name in others], 0)
+    return [charts.shares("Topic mixture", steps, shown)]
+
+
+def _episode(run: Run) -> list[Html]:
+    """The newest weights play, unless the run has a recording that is as new."""
+    if "data.record_to" not in run.settings or not (saved := list(run.path.glob("checkpoints/last.ckpt"))):
+        return []
+    recordings = [*run.path.glob("episode.gif"), *run.path.glob("episodes/*.gif")]
+    newest = max(recordings, key=lambda path: path.stat().st_mtime, default=None)
+    if newest is None or newest.stat().st_mtime < saved[0].lstat().st_mtime:
+        log.info("Playing an episode of %s.", run.name)
+        with tempfile.TemporaryDirectory() as scratch:
+            gif = Path(scratch, "episode.gif")
+            command = ["predict", f"--run_dir={run.path}", f"--data.record_to={gif}"]
+            done = subprocess.run([sys.executable, "-m", "selftaught", *command], capture_output=True, text=True)
+            if gif.is_file():
+                return [image(gif.read_bytes(), "gif", "An episode"), tag("p", "An episode with the newest weights.")]
+        if newest is None:
+            return [tag("p", "No episode: ", done.stderr.strip().rpartition("\n")[2].removeprefix("selftaught: "))]
+    return [image(newest.read_bytes(), "gif", "An episode"), tag("p", f"The episode in {newest.name}.")]
+
+
+def _rewards(run: Run) -> list[Html]:
+    kinds = _matching(run, "rollout/(.*)_reward") if "train/round" in run.curves else {}
+    return [charts.lines("Mean reward by task type", "step", kinds, wide=True)] if kinds else []
+
+
+def _answers(run: Run) -> list[Html]:
+    files = [path for path in run.path.glob("rounds/*/rollout-*.jsonl") if path.parent.name.isdecimal()]
+    if not files:
+        return []
+    newest = max(files, key=lambda path: (int(path.parent.name), len(path.name), path.name))
+    by_kind = defaultdict(list)
+    with open_text(newest) as stream:
+        for line in stream:
+            with suppress(ValueError, KeyError, TypeError):
+                row = json.loads(line)
+                by_kind[str(row["kind"])].append(
+                    (float(row["reward"]), *(str(row[k]) for k in ("prompt", "answer", "note")))
+                )
+    rows = [
+        [kind, reward, _text(prompt), _text(answer), note]
+        for kind, answers in sorted(by_kind.items())
+        for reward, prompt, answer, note in dict.fromkeys([max(answers), min(answers)])
+    ]
+    caption = f"The best and the worst answer of each type in {newest.relative_to(run.path)}."
+    return [tag("p", caption), table(["Type", "Reward", "Prompt", "Answer", "Verdict"], rows)]
+
+
+def _text(text: str) -> Html:
+    return tag("pre", text if len(text) <= _TEXT else f"{text[:_TEXT]}…")
+
+
+def _speedups(run: Run) -> list[Html]:
+    for label in ("", "modelled_"):
+        prefix, across = f"test/{label}speedup/", f"{label.replace('_', ' ')}speed-up over -O3"
+        tested = {name.removeprefix(prefix): value for name, value in run.results.items() if name.startswith(prefix)}
+        training = {name: curve.values[-1] for name, curve in _matching(run, f"program_{label}speedup/(.*)").items()}
+        for title, values in (
+            (f"Held-out programs, tested at step {run.results.get('step')}", tested),
+            ("Training programs: the choices sampled after the latest adaptation. `test` scores others", training),
+        ):
+            if known := [(name, value) for name, value in values.items() if value is not None]:
+                more = f" (the first {_PROGRAMS} of {len(known)})" * (len(known) > _PROGRAMS)
+                return [charts.ratios(title + more, across, dict(known[:_PROGRAMS]))]
+    return []
