@@ -33,7 +33,7 @@ class Stopwatch(Callback):
         began = self._marks[0][0] if self._marks else time.perf_counter()
         elapsed = float(loop.gather(trainer, torch.tensor([time.perf_counter() - began], device=pl_module.device))[0])
         self._marks.append((began + elapsed, count))
-        if elapsed >= 1.2 * self.seconds:
+        if len(self._marks) > 1 and elapsed >= 1.2 * self.seconds:
             self.on_train_end(trainer, pl_module)
             raise SystemExit(0)  # a request to stop would save first
 

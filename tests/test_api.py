@@ -33,8 +33,8 @@ def test_the_public_names_and_their_arguments_are_those_on_record():
 def test_the_docs_list_exactly_what_is_exported():
     for name, listed in MODULES:
         assert sorted(re.findall(r"`(\w+)`", listed)) == sorted(importlib.import_module(name).__all__)
-    exporting = {module for module, path in sources() if "__all__" in path.read_text()}
-    assert exporting - {"selftaught.reasoning.sandbox", "selftaught.cli.parser"} == {name for name, _ in MODULES}
+    exporting = {module for module, path in sources() if "\n__all__ = " in path.read_text()}
+    assert exporting - {"selftaught.reasoning.sandbox"} == {name for name, _ in MODULES}
 
 
 def sources():
@@ -49,7 +49,7 @@ def imports(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
+        elif isinstance(node, ast.ImportFrom) and node.level != 1:  # a sibling belongs to the same part
             assert not node.level, f"{path} has a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 

@@ -72,6 +72,7 @@ def shortened(words):
             yield from ("--budget", "1", "--pairs", "3")
     if words[0] == "throughput":
         yield from ["--seconds", "0"] + ["--grid", "threads=1"] * ("--grid" not in words and "grid.yaml" not in words)
+        yield from ["--data.total_env_steps", "10000"] * ("curriculum" not in words)  # two cycles at each point
 
 
 def run_line(cli, line, request):

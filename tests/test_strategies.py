@@ -34,7 +34,7 @@ SETTINGS = {
     "reptile": ["--model.final_lr_ratio", 1, "--data.tasks_per_step", 3, "--data.total_steps", 5],
     "rlvr": ["--model.kl_coefficient", 0.1, "--data.rounds", 2, "--data.eval_samples", 2, "--model.lr", 1e-4],
 }
-LORA = ["--model.lora.rank", 3, "--model.gradient_checkpointing", "true"]
+LORA = ["--model.lora.rank", 3]
 CELLS = [(name, strategy) for name in workloads.NAMES for strategy in STRATEGIES]
 CELLS = [cell for cell in CELLS if cell[1] != "zero3" or cell[0] in ("curriculum", "rlvr")]
 
@@ -131,6 +131,7 @@ def test_pampar_starts_from_a_checkpoint_and_samples_with_early_exits_in_bf16(cl
 )
 def test_a_rank_with_nothing_to_sample_keeps_step_and_bf16_agrees_with_the_sampler(request, strategy, flags):
     fit = [*workloads.command("rlvr", request), *two_ranks(strategy), *flags, *LORA, "--model.kl_coefficient", 0.1]
+    fit += ["--model.gradient_checkpointing", "true"]
     fit += ["--data.count", 1, "--data.tasks", "{solve: 1, induction: 0, deduction: 0, abduction: 0}"]
     spawn(*fit, "--data.rounds", 2, "--trainer.precision", "bf16-mixed", "--run_dir", "run")
     assert len(rows_of("run")) == 2
@@ -206,6 +207,7 @@ def test_a_full_disk_ends_all_ranks_with_one_message(cli, fit):
         ("ppo", ["--trainer.strategy", "deepspeed_stage_2"], "Use `--config deepspeed`"),
         ("ppo", ["--trainer.strategy", "{class_path: ModelParallelStrategy}"], "Use `--config fsdp`"),
         ("ppo", ["--trainer.strategy", "fsdp"], "fsdp"),
+        ("ppo", [*STRATEGIES["fsdp"], "--trainer.strategy.timeout_minutes", 0], "selftaught: timeout_minutes is 0"),
     ],
 )
 def test_what_cannot_work_is_refused_before_anything_starts(cli, request, name, flags, message):

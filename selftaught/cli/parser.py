@@ -74,16 +74,20 @@ class Parsed(LightningCLI):
 
     def instantiate_classes(self) -> None:
         """`{run_dir}` in a logger's or a callback's settings stands for the run's directory, wherever it is moved."""
-        written, self.config = self.config, self.config.clone()
+        config = self.config.clone()
         for key in ("trainer.logger", "trainer.callbacks"):
-            for entry in self.config[key] if isinstance(self.config[key], list) else []:
+            for entry in config[key] if isinstance(config[key], list) else []:
                 for name, value in list(entry.items()):
                     if isinstance(value, str):
                         entry[name] = value.replace("{run_dir}", str(self.run_dir))
                 if entry.get("class_path", "").endswith(".TensorBoardLogger"):
                     require_extra("tensorboard")
-        super().instantiate_classes()
-        self.config = written
+        try:
+            self.config_init = self.parser.instantiate(config, instantiators=[(_construct, object, True)])
+        except _Refusal as refusal:
+            raise UserError(*refusal.args) from None
+        self.datamodule, self.model = self.config_init["data"], self.config_init["model"]
+        self.trainer = self.instantiate_trainer()
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         if (threads := self.config["threads"]) is not None:
@@ -97,6 +101,17 @@ class Parsed(LightningCLI):
         """Every setting, defaults included, as plain values."""
         settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
         return {key: value for key, value in settings.items() if key not in ("run_dir", "ckpt_path", "out")}
+
+
+class _Refusal(BaseException):
+    """Gets past jsonargparse, which takes any Exception to mean that another member of a union may fit."""
+
+
+def _construct(class_type: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return class_type(*args, **kwargs)
+    except UserError as error:
+        raise _Refusal(str(error)) from error
 
 
 def _innermost(error: BaseException) -> str:

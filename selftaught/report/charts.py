@@ -4,6 +4,7 @@ import io
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -62,7 +63,7 @@ def lines(title: str, across: str, curves: Mapping[str, Curve | None], wide: boo
         axes.grid(alpha=0.25)
         if len(curves) > 1 or wide:
             names = [_label(name) for name, curve in curves.items() if curve is not None]
-            where = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if wide else {}
+            where: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if wide else {}
             axes.legend(axes.lines, [f" {name}" for name in names], fontsize=8, frameon=False, **where)
     return done[0]
 

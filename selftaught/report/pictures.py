@@ -76,9 +76,8 @@ def _answers(run: Run) -> list[Html]:
         for line in stream:
             with suppress(ValueError, KeyError, TypeError):
                 row = json.loads(line)
-                by_kind[str(row["kind"])].append(
-                    (float(row["reward"]), *(str(row[k]) for k in ("prompt", "answer", "note")))
-                )
+                prompt, answer, note = (str(row[key]) for key in ("prompt", "answer", "note"))
+                by_kind[str(row["kind"])].append((float(row["reward"]), prompt, answer, note))
     rows = [
         [kind, reward, _text(prompt), _text(answer), note]
         for kind, answers in sorted(by_kind.items())

@@ -158,6 +158,7 @@ class DeepSpeed(Sharded, DeepSpeedStrategy):
         module, layers = self._module, self._layers()
         for layer in layers:
             deepspeed.utils.set_z3_leaf_module(layer, True)
+            layer.register_forward_pre_hook(_with_gradient)
         # What holds the layers may use its other weights directly, as for an output that is tied to the embedding.
         layered = {id(weight) for layer in layers for weight in layer.parameters()}
         for part in module.modules():
@@ -184,6 +185,14 @@ class DeepSpeed(Sharded, DeepSpeedStrategy):
         pieces = [[_piece(engine.optimizer, n, each) for each in group] for n, group in enumerate(filter(None, groups))]
         self._adopt(optimizer, pieces)
         return engine, engine.optimizer
+
+
+def _with_gradient(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A layer is released once its input has a gradient: too early if it needs none, as above a frozen embedding."""
+    first = inputs[0] if inputs else None
+    if torch.is_grad_enabled() and isinstance(first, Tensor) and first.is_floating_point() and not first.requires_grad:
+        return first.detach().requires_grad_(), *inputs[1:]
+    return inputs
 
 
 def _piece(zero: Any, group: int, weight: Any) -> Piece:
