@@ -16,8 +16,9 @@ import numpy as np
 from common import spread
 
 RECIPES = {
-    "curriculum": ("tokens", ["--trainer.max_steps=130"]),
-    "blockblast": ("env_steps", ["--trainer.max_steps=280"]),
+    "curriculum": ("tokens", ["--trainer.max_steps=70"]),
+    "blockblast": ("env_steps", ["--trainer.max_steps=200"]),  # before two ranks would first evaluate
+    "blockblast-original": ("env_steps", ["--trainer.max_steps=64"]),
 }
 
 
