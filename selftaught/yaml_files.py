@@ -12,12 +12,23 @@ _VALUE_LIMIT = 100_000
 _DEPTH_LIMIT = 50
 
 
-def read_yaml(path: Path) -> Any:
+class _TextLoader(yaml.SafeLoader):
+    pass
+
+
+for _kind in ("int", "float", "bool", "timestamp"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", _TextLoader.construct_yaml_str)
+
+
+def read_yaml(path: Path, as_text: bool = False) -> Any:
+    """`as_text` keeps values as they were typed, where YAML would make 8 of `010` and True of `on`."""
+    text = read_text(path)
     try:
-        content = yaml.safe_load(read_text(path))
+        content = yaml.load(text, _TextLoader if as_text else yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{path}, line {line}: invalid YAML ({error.problem}).") from error
+        hint = " The file holds no-break spaces; replace them with plain ones." * ("\xa0" in text)
+        raise UserError(f"{path}, line {line}: invalid YAML ({error.problem}).{hint}") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path} is not valid YAML, or is nested too deeply.") from error
     _check_size(content, path)

@@ -104,6 +104,7 @@ def test_a_setting_that_cannot_change_is_refused_by_name(cli, fit, change, name)
     ("mistake", "message"),
     [
         (["--config", "curiculum"], "Did you mean curriculum?"),
+        (["--model.network", "pampar"], "model.network: there is no class 'pampar'. Did you mean Pampar?"),
         (["--config", "bad.yaml"], "bad.yaml, line 3"),
         (["--config", "endless.yaml"], "too large"),
         (["--config", "typo.yaml"], "batch_size"),

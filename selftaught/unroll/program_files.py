@@ -122,7 +122,7 @@ def _in_folder(folder: Path) -> list[tuple[Program, str | None]]:
 
 
 def _in_manifest(path: Path) -> list[tuple[Program, str | None]]:
-    entries, listed = read_yaml(path) or [], []
+    entries, listed = read_yaml(path, as_text=True) or [], []
     if not isinstance(entries, list):
         raise UserError(f"{path} must be a list of programs, each with a source.")
     for number, entry in enumerate(entries, start=1):
