@@ -12,8 +12,8 @@ from selftaught.report.runs import Curve, Run
 
 _AXES = {"train/tokens": "tokens", "train/env_steps": "environment steps"}
 _HEADLINES = (
-    *("val/loss", "train/loss", "eval/stages_mean", "eval/return_mean", "rollout/return_mean", "val/return_mean"),
-    *("train/return_last", "train/modelled_return_last", "rollout/reward", "round/pass@1"),
+    *("val/loss", "train/loss", "eval/stages_mean", "eval/return_mean", "rollout/return_mean", "rollout/length_mean"),
+    *("val/return_mean", "train/return_last", "train/modelled_return_last", "rollout/reward", "round/pass@1"),
 )
 _ITEMISED = ("topic_", "program_")
 _CHARTS = 80
