@@ -17,7 +17,7 @@ class _TextLoader(yaml.SafeLoader):
 
 
 for _kind in ("int", "float", "bool", "timestamp"):
-    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", _TextLoader.construct_yaml_str)
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
 
 
 def read_yaml(path: Path, as_text: bool = False) -> Any:
