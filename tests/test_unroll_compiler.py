@@ -134,6 +134,7 @@ def test_a_candidate_that_behaves_otherwise_is_penalised(effect, failure):
     )
     assert program.measure((1,)).failure is None
     assert failure in program.measure((5,)).failure
+    program.noise_floor = 1.0  # no noise excuses a failure
     assert program.reward((5,)) == PENALTY
 
 

@@ -138,8 +138,8 @@ class Subject:
         return self._measurements[code]
 
     def reward(self, choice: Choice) -> float:
-        gain = self.measure(choice).gain
-        return gain if gain and abs(gain) > self.noise_floor else 0.0
+        gain, failure = self.measure(choice)
+        return gain if failure or (gain and abs(gain) > self.noise_floor) else 0.0
 
     def _try(self, text: bytes) -> Any:
         """Raw times, or an estimate, or how the candidate failed twice: once may be a busy host or a lost link."""
