@@ -42,15 +42,15 @@ class Wandb(WandbLogger):
         upload_checkpoint: bool = False,
     ) -> None:
         require_extra("wandb")
-        self.run_dir = Path(run_dir)
+        self.run_dir = Path(run_dir).absolute()  # W&B's service keeps the working directory of its first run
         self._id_file = self.run_dir / "wandb" / "id"
         stored = self._id_file.read_text().strip() if self._id_file.is_file() else None
         mode: dict[str, Any] = {"mode": "offline"} if offline else {}
         if offline or os.environ.get("WANDB_MODE") == "offline":
             mode["resume"] = None  # it only draws a warning there
         super().__init__(
-            name or self.run_dir.absolute().name,
-            run_dir,
+            name or self.run_dir.name,
+            self.run_dir,
             id=stored or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12],
             project=os.environ.get("WANDB_PROJECT", project),
             entity=entity,

@@ -127,3 +127,11 @@ def test_a_trial_of_the_sweep_takes_its_agents_id_and_logs_its_metric(cli, monke
     cli(*sweep["command"][1:-1], *trial, "--data.total_env_steps", 64, "--run_dir", "run")
     assert [each.run_id for each in logged("run")] == ["trial1"]
     assert sweep["metric"]["name"] in history()[-1]
+
+
+def test_a_later_run_of_the_same_process_stays_in_its_own_folder(cli, monkeypatch):
+    for folder in (Path("first").absolute(), Path("second").absolute()):
+        folder.mkdir()
+        monkeypatch.chdir(folder)
+        cli("fit", "--config", "cartpole", *TRACKED, "--trainer.max_steps", 1)
+        assert [each.run_id for each in logged("run")] == [Path("run/wandb/id").read_text().strip()]
