@@ -42,8 +42,8 @@ def workloads() -> dict[str, list]:
     return {
         "curriculum": ["--config", "language.yaml", "--data.corpus", TESTS.parent / "docs", "--data.total_steps", 60],
         "blockblast": [*test_ppo.SMALL, "--data.total_env_steps", 960],
-        "unroll": [*programs, "--data.total_steps", 20, "--data.tasks_per_step", 2, "--trainer.log_every_n_steps", 1],
-        "rlvr": ["--config", "rlvr.yaml", "--model.name", model],
+        "unroll": [*programs, "--data.total_steps", 99, "--data.tasks_per_step", 2, "--trainer.log_every_n_steps", 1],
+        "rlvr": ["--config", "rlvr.yaml", "--model.name", model, "--data.rounds", 6],
     }
 
 
