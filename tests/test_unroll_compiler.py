@@ -367,12 +367,13 @@ def test_folders_and_manifests_split_by_program():
     splits = read_programs("set")
     assert [len(each) for each in splits.values()] == [8, 2, 2]
     assert len({program.name for each in splits.values() for program in each}) == 12
-    Path("set/programs.yaml").write_text("- -1 é.c\r\n- {source: -2 é.c, split: test, args: [010, on]}\r\n", "utf-16")
+    manifest = "- -1 é.c\r\n- {source: -2 é.c, split: test, args: [010, on, a b]}\r\n"
+    Path("set/programs.yaml").write_text(manifest, "utf-16")
     splits = read_programs("set")
     assert [[(p.name, p.args) for p in each] for each in splits.values()] == [
         [("-1 é", ())],
         [],
-        [("-2 é", ("010", "on"))],
+        [("-2 é", ("010", "on", "a b"))],
     ]
     Path("set/programs.yaml").write_text("- -1 é.c\n- {source: -2 é.c, flag: -O2}\n")
     with pytest.raises(UserError, match=r"program 2: .* Did you mean flags"):
