@@ -18,6 +18,7 @@ test:
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy -p selftaught
 
 test-packages: | $(BIN)/pip

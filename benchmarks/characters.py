@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from common import Stopwatch, recipe, spread
 from torch import nn
 
-from selftaught import cpu
+from selftaught.machine import cpu
 
 WIDTH, LAYERS, HEADS, CONTEXT, ROWS, STEPS, WARMUP = 128, 4, 4, 64, 12, 2000, 100
 

@@ -19,7 +19,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from selftaught import loop, shards
+from selftaught.run import loop
+from selftaught.strategies import shards
 
 STRATEGIES = {
     "DDP": ["--config=ddp"],

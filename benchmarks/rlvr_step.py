@@ -26,9 +26,9 @@ from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from selftaught.reasoning.styles import Brief
-from selftaught.reasoning.task_files import write_tasks
-from selftaught.reasoning.tasks import Task
+from selftaught.reasoning.selfplay.styles import Brief
+from selftaught.reasoning.selfplay.task_files import write_tasks
+from selftaught.reasoning.selfplay.tasks import Task
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, SAMPLES, TOKENS = 2, 8, 32

@@ -19,10 +19,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from selftaught.hardware import cores
-from selftaught.json_files import read_records
-from selftaught.reasoning import releases
-from selftaught.reasoning.problem_files import read_problems
+from selftaught.files.records import read_records
+from selftaught.machine.hardware import cores
+from selftaught.reasoning.code import releases
+from selftaught.reasoning.code.problem_files import read_problems
 
 SWAPS = {ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add, ast.FloorDiv: ast.Div, ast.Div: ast.FloorDiv}
 SWAPS |= {ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt, ast.Eq: ast.NotEq, ast.And: ast.Or}

@@ -6,10 +6,10 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, Timer
 
-from selftaught import checkpoints, loop
 from selftaught.errors import SaveError, UserError
-from selftaught.metrics_file import MetricsFile, Row
-from selftaught.protocols import HasMilestones
+from selftaught.run import checkpoints, loop
+from selftaught.run.metrics_file import MetricsFile, Row
+from selftaught.run.protocols import HasMilestones
 
 
 class Checkpointer(Checkpoint):

@@ -8,10 +8,11 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 
-from selftaught import loop, shards
-from selftaught.checkpoints import CheckpointFolder
 from selftaught.errors import DivergenceError
-from selftaught.protocols import KeepsRun
+from selftaught.run import loop
+from selftaught.run.checkpoints import CheckpointFolder
+from selftaught.run.protocols import KeepsRun
+from selftaught.strategies import shards
 
 
 class DivergenceGuard(Callback):

@@ -7,11 +7,11 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from selftaught import loop
 from selftaught.callbacks.periodic import EveryEnvSteps
 from selftaught.errors import UserError, require_at_least
+from selftaught.files.storage import sync
 from selftaught.rl.protocols import Episodic
-from selftaught.storage import sync
+from selftaught.run import loop
 
 
 class Evaluation(EveryEnvSteps):

@@ -4,8 +4,8 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from selftaught import loop
 from selftaught.callbacks.periodic import episodic_data
+from selftaught.run import loop
 
 
 class InfoMeans(Callback):

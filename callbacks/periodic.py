@@ -5,9 +5,9 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from selftaught import loop
 from selftaught.errors import UserError, require_at_least
 from selftaught.rl.protocols import Episodic
+from selftaught.run import loop
 
 
 def episodic_data(trainer: Trainer, callback: Callback) -> Episodic:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from selftaught import loop, slurm
-from selftaught.protocols import KeepsRun
+from selftaught.run import loop, slurm
+from selftaught.run.protocols import KeepsRun
 
 log = logging.getLogger(__name__)
 

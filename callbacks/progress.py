@@ -7,8 +7,8 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
-from selftaught.console import Meter
-from selftaught.protocols import Budgeted
+from selftaught.machine.console import Meter
+from selftaught.run.protocols import Budgeted
 
 _REFRESH_SECONDS = 0.2
 

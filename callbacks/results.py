@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from selftaught.storage import write_atomically
+from selftaught.files.storage import write_atomically
 
 
 class Results(Callback):

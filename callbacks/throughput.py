@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from selftaught import loop
-from selftaught.protocols import Counted
+from selftaught.run import loop
+from selftaught.run.protocols import Counted
 
 
 class Throughput(Callback):

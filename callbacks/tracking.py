@@ -8,12 +8,12 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
-from selftaught import loop
-from selftaught.console import printable
 from selftaught.errors import require_at_least
-from selftaught.exhibits import Exhibit, Exhibitor, Table
-from selftaught.protocols import Budgeted, Counted, Placed
-from selftaught.trackers import Wandb
+from selftaught.machine.console import printable
+from selftaught.run import loop
+from selftaught.run.exhibits import Exhibit, Exhibitor, Table
+from selftaught.run.protocols import Budgeted, Counted, Placed
+from selftaught.run.trackers import Wandb
 
 
 class Tracking(Callback):

@@ -9,11 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from selftaught import loop
-from selftaught.console import printable
 from selftaught.datamodules.experience import Experience, Once
 from selftaught.errors import UserError, require_at_least
-from selftaught.exhibits import Exhibit, Table
+from selftaught.files.storage import write_atomically
 from selftaught.language.batches import IGNORED, HeldOutBatches, Reader, TextBatch
 from selftaught.language.corpus import Corpus
 from selftaught.language.holdout import Holdout
@@ -24,7 +22,9 @@ from selftaught.language.samplers import Sampler, TopicFacts
 from selftaught.language.streams import Streams
 from selftaught.language.tokenizer import Tokenizer, load_tokenizer, require_same_tokenizer, saved_tokenizer
 from selftaught.language.tokenizer_training import MIN_VOCAB_SIZE, TRAINERS
-from selftaught.storage import write_atomically
+from selftaught.machine.console import printable
+from selftaught.run import loop
+from selftaught.run.exhibits import Exhibit, Table
 
 _NOTES_SHOWN = 20
 

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
-from selftaught import checkpoints, cpu, loop
 from selftaught.errors import UserError, require_at_least
-from selftaught.protocols import KeepsRun, ShowsActivity
+from selftaught.machine import cpu
+from selftaught.run import checkpoints, loop
+from selftaught.run.protocols import KeepsRun, ShowsActivity
 
 CHECKPOINT_KEY = "experience"
 _ENDLESS = 2**34  # the time left must fit a timedelta, for the stock progress bar

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from selftaught import loop
 from selftaught.datamodules.experience import Experience, Once
 from selftaught.errors import UserError, did_you_mean, require_at_least
 from selftaught.rl.collector import tensors_of
@@ -20,6 +19,7 @@ from selftaught.rl.policy import Policy
 from selftaught.rl.protocols import Adapter, Targets
 from selftaught.rl.recipe import EnvRecipe
 from selftaught.rl.spaces import require_supported
+from selftaught.run import loop
 
 _TASK_KEYS = ("name", "env", "env_kwargs", "wrappers")
 _SPLITS = {"fit": "train", "validate": "validation", "test": "test", "predict": "test"}

@@ -8,10 +8,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from selftaught import loop
 from selftaught.datamodules.experience import Experience, Once
 from selftaught.errors import UserError, require_at_least, require_fraction
-from selftaught.exhibits import Exhibit
 from selftaught.rl.collector import Collector, tensors_of
 from selftaught.rl.environment_state import restored, storable
 from selftaught.rl.environments import Batched, Environments, InProcess, View
@@ -24,6 +22,8 @@ from selftaught.rl.recipe import EnvRecipe
 from selftaught.rl.recording import Recording, record_episode
 from selftaught.rl.spaces import require_supported
 from selftaught.rl.workers import Subprocess
+from selftaught.run import loop
+from selftaught.run.exhibits import Exhibit
 
 log = logging.getLogger(__name__)
 

@@ -15,21 +15,22 @@ from typing import Any, Literal, cast
 import numpy as np
 import torch
 
-from selftaught import loop
 from selftaught.datamodules.experience import Experience, Once
 from selftaught.errors import UserError, require_at_least, require_fraction
-from selftaught.exhibits import Exhibit, Table
-from selftaught.reasoning import measuring, problem_files, records, releases, scoring
-from selftaught.reasoning.objective import AnswerBatch, Group
-from selftaught.reasoning.problem_files import Entry
-from selftaught.reasoning.problems import Asserts, Output, Problem
-from selftaught.reasoning.protocols import Reasoner, Samples
-from selftaught.reasoning.rounds import Plan, Play, Round
-from selftaught.reasoning.sandbox import Sandbox
-from selftaught.reasoning.styles import STYLES
-from selftaught.reasoning.tasks import Task, TaskCounts
-from selftaught.reasoning.workbench import Workbench
-from selftaught.storage import write_atomically
+from selftaught.files.storage import write_atomically
+from selftaught.reasoning.code import problem_files, releases, scoring
+from selftaught.reasoning.code.problem_files import Entry
+from selftaught.reasoning.code.problems import Asserts, Output, Problem
+from selftaught.reasoning.code.sandbox import Sandbox
+from selftaught.reasoning.policy.objective import AnswerBatch, Group
+from selftaught.reasoning.policy.protocols import Reasoner, Samples
+from selftaught.reasoning.selfplay import measuring, records
+from selftaught.reasoning.selfplay.rounds import Plan, Play, Round
+from selftaught.reasoning.selfplay.styles import STYLES
+from selftaught.reasoning.selfplay.tasks import Task, TaskCounts
+from selftaught.reasoning.selfplay.workbench import Workbench
+from selftaught.run import loop
+from selftaught.run.exhibits import Exhibit, Table
 
 log = logging.getLogger(__name__)
 
@@ -172,7 +173,7 @@ class SelfPlay(Experience):
     def prepare_data(self) -> None:
         """Read the files and try the sandbox, to fail early."""
         if self.tasks_from is not None and self.attached.state.fn == "fit":
-            from selftaught.reasoning.task_files import read_tasks
+            from selftaught.reasoning.selfplay.task_files import read_tasks
 
             self._stored_tasks = self._stored_tasks or read_tasks(Path(self.tasks_from).expanduser())
         else:

@@ -7,12 +7,12 @@ from typing import Literal
 
 import numpy as np
 
-from selftaught.console import Meter
 from selftaught.datamodules.meta_tasks import MetaTasks
 from selftaught.errors import UserError
-from selftaught.exhibits import Exhibit, Table
+from selftaught.machine.console import Meter
 from selftaught.rl.policy import Policy
 from selftaught.rl.recipe import EnvRecipe
+from selftaught.run.exhibits import Exhibit, Table
 from selftaught.unroll.env import subjects_of
 from selftaught.unroll.program_files import read_programs
 from selftaught.unroll.runs import WrongRunError

@@ -13,9 +13,7 @@ import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from selftaught import checkpoints, loop, shards
 from selftaught.errors import UserError, require_at_least, require_betas, require_fraction
-from selftaught.exhibits import Exhibit, Table
 from selftaught.language.batches import IGNORED, TextBatch, TextSource
 from selftaught.language.export import export_network
 from selftaught.language.generation import continue_text
@@ -23,8 +21,11 @@ from selftaught.language.metrics import HeldOutLoss
 from selftaught.language.networks.base import Architecture, Network, Output
 from selftaught.language.networks.decoder import Decoder
 from selftaught.language.tokenizer import Tokenizer, require_same_tokenizer, tokenizer_from_files
-from selftaught.muon import Muon
+from selftaught.run import checkpoints, loop
+from selftaught.run.exhibits import Exhibit, Table
+from selftaught.strategies import shards
 from selftaught.strategies.base import in_step, require_supported
+from selftaught.strategies.muon import Muon
 
 CHECKPOINT_KEY = "language"
 
@@ -236,7 +237,7 @@ class LanguageModel(LightningModule):
         self.network = self.architecture.build(self.tokenizer, self.context)
         if self.init_from is not None and not self.source.has_checkpoint:
             weights = checkpoints.load(checkpoints.locate(self.init_from))["state_dict"]
-            checkpoints.require_fit(self, weights, f"init_from ({self.init_from})")
+            shards.require_fit(self, weights, f"init_from ({self.init_from})")
             self.load_state_dict(weights)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -250,7 +251,7 @@ class LanguageModel(LightningModule):
         else:
             self.tokenizer, self.context = saved, checkpoint[CHECKPOINT_KEY]["context"]
             self.network = self.architecture.build(saved, self.context)
-        checkpoints.require_fit(self, checkpoint["state_dict"], "The checkpoint")
+        shards.require_fit(self, checkpoint["state_dict"], "The checkpoint")
 
 
 def _token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 import torch
 from lightning.pytorch import LightningModule
 
-from selftaught import checkpoints
 from selftaught.errors import UserError, require_at_least, require_fraction
 from selftaught.rl import spaces
 from selftaught.rl.networks import MLP, Architecture
 from selftaught.rl.policy import Policy
+from selftaught.run import checkpoints
+from selftaught.strategies import shards
 from selftaught.strategies.base import require_supported
 
 _KEYS = ("ppo", "reptile")
@@ -81,7 +82,7 @@ class PolicyModule(LightningModule):
             weights = self._starting_weights(Path(self.init_from).expanduser())
             # Statistics that the source lacks start afresh.
             weights = {k: v for k, v in self.state_dict().items() if k.startswith("policy.normalisers")} | weights
-            checkpoints.require_fit(self, weights, f"init_from ({self.init_from})")
+            shards.require_fit(self, weights, f"init_from ({self.init_from})")
             self.load_state_dict(weights)
 
     def _starting_weights(self, path: Path) -> dict[str, torch.Tensor]:
@@ -103,4 +104,4 @@ class PolicyModule(LightningModule):
         if not hasattr(self, "policy"):
             observations, actions = spaces.restore(saved["observations"]), spaces.restore(saved["actions"])
             self.policy = Policy(self.architecture, observations, actions, self.normalize_observations)
-        checkpoints.require_fit(self, checkpoint["state_dict"], "The checkpoint")
+        shards.require_fit(self, checkpoint["state_dict"], "The checkpoint")

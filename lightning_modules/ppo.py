@@ -6,7 +6,6 @@ by default, over all ranks; and the minibatch that passes the KL limit is still 
 
 import torch
 
-from selftaught import loop
 from selftaught.errors import UserError
 from selftaught.lightning_modules.policy_module import PolicyModule
 from selftaught.rl.evaluation import Episodes
@@ -14,6 +13,7 @@ from selftaught.rl.networks import Architecture
 from selftaught.rl.objective import Minibatch, Objective
 from selftaught.rl.protocols import RolloutSource
 from selftaught.rl.recording import Recording
+from selftaught.run import loop
 
 
 class PPO(PolicyModule):

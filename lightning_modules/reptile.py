@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import torch
 
-from selftaught import loop
 from selftaught.errors import UserError
 from selftaught.lightning_modules.policy_module import PolicyModule
 from selftaught.rl.adaptation import Adaptation, Adapted, adapt
 from selftaught.rl.networks import Architecture
 from selftaught.rl.protocols import Targets
 from selftaught.rl.recipe import EnvRecipe
+from selftaught.run import loop
 
 
 class Reptile(PolicyModule):

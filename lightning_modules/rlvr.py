@@ -16,16 +16,17 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from selftaught import checkpoints, loop, shards
 from selftaught.errors import UserError, require_at_least, require_betas, require_fraction
-from selftaught.language import hub
-from selftaught.reasoning import advantages
-from selftaught.reasoning.advantages import Rewarded
-from selftaught.reasoning.generation import Batched, Completion, Generator, Request
-from selftaught.reasoning.objective import AnswerBatch, Group, Objective
-from selftaught.reasoning.policy import Lora, Policy
-from selftaught.reasoning.protocols import AnswerSource
-from selftaught.storage import new_folder
+from selftaught.files import hub
+from selftaught.files.storage import new_folder
+from selftaught.reasoning.policy import advantages
+from selftaught.reasoning.policy.advantages import Rewarded
+from selftaught.reasoning.policy.generation import Batched, Completion, Generator, Request
+from selftaught.reasoning.policy.model import Lora, Policy
+from selftaught.reasoning.policy.objective import AnswerBatch, Group, Objective
+from selftaught.reasoning.policy.protocols import AnswerSource
+from selftaught.run import checkpoints, loop
+from selftaught.strategies import shards
 from selftaught.strategies.base import in_step, require_supported, splits_layers
 
 CHECKPOINT_KEY = "rlvr"
@@ -240,7 +241,8 @@ class RLVR(LightningModule):
             checkpoints.section(checkpoint, CHECKPOINT_KEY, "RLVR")
             parts = ((*name.split(".", 1), value) for name, value in checkpoint["state_dict"].items())
             weights = {name: value for owner, name, value in parts if owner == "policy"}
-            self.policy.start_from(weights, f"init_from ({self.init_from})")
+            shards.require_fit(self.policy, weights := self.policy.renamed(weights), f"init_from ({self.init_from})")
+            self.policy.load_state_dict(weights)
         # Without its adapters, a model is its own starting point.
         if self.objective.kl_coefficient and (self.lora is None or self.init_from is not None):
             self.reference = copy.deepcopy(self.policy).requires_grad_(False)
@@ -252,4 +254,4 @@ class RLVR(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.section(checkpoint, CHECKPOINT_KEY, "RLVR")
         self.configure_model()
-        checkpoints.require_fit(self, checkpoint["state_dict"], "The checkpoint")
+        shards.require_fit(self, checkpoint["state_dict"], "The checkpoint")

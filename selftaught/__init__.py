@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 from selftaught.errors import DivergenceError, UserError
-from selftaught.exhibits import Table
+from selftaught.run.exhibits import Table
 
 if TYPE_CHECKING:
-    from selftaught.run_directory import RunDirectory
+    from selftaught.callbacks.run_directory import RunDirectory
 
 __version__ = "0.1.0"
 __all__ = ["DivergenceError", "RunDirectory", "Table", "UserError"]
@@ -27,7 +27,7 @@ gymnasium.register("selftaught/Doors-v0", entry_point="selftaught.rl.doors:Doors
 
 def __getattr__(name: str) -> Any:
     if name == "RunDirectory":
-        from selftaught.run_directory import RunDirectory
+        from selftaught.callbacks.run_directory import RunDirectory
 
         return RunDirectory
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

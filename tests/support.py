@@ -15,8 +15,8 @@ import torch
 import warm
 from lightning.pytorch import Callback, LightningModule
 
-from selftaught import shards
 from selftaught.datamodules import Experience
+from selftaught.strategies import shards
 
 TINY = {
     "model": {

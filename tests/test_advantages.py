@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from selftaught.reasoning import advantages
-from selftaught.reasoning.advantages import Rewarded
-from selftaught.reasoning.generation import Completion
-from selftaught.reasoning.objective import Group, Objective
-from selftaught.reasoning.policy import Scores
+from selftaught.reasoning.policy import advantages
+from selftaught.reasoning.policy.advantages import Rewarded
+from selftaught.reasoning.policy.generation import Completion
+from selftaught.reasoning.policy.model import Scores
+from selftaught.reasoning.policy.objective import Group, Objective
 
 
 def group(rewards, lengths=None, kind="solve"):

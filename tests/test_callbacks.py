@@ -11,10 +11,11 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader
 
-from selftaught import DivergenceError, Table, console
+from selftaught import DivergenceError, Table
 from selftaught.callbacks import DivergenceGuard, Preemption, Progress, Throughput, Tracking
 from selftaught.cli import configs
 from selftaught.cli.parser import Parsed
+from selftaught.machine import console
 
 
 class Plain(LightningModule):

@@ -11,13 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from selftaught.files.locks import Lock
 from selftaught.language import survey
 from selftaught.language.batches import IGNORED, HeldOutBatches
 from selftaught.language.corpus import Corpus
 from selftaught.language.holdout import Holdout
 from selftaught.language.token_cache import TokenCache
 from selftaught.language.tokenizer_training import train_bpe, train_characters
-from selftaught.locks import Lock
 
 HOLDOUT = Holdout(0.1, 0.1)
 CHARACTERS = train_characters([], 300)

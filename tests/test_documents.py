@@ -12,9 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selftaught import UserError, json_files
+from selftaught import UserError
+from selftaught.files import records
+from selftaught.files.text import BinaryFileError
 from selftaught.language import documents
-from selftaught.text_files import BinaryFileError
 
 ENCODINGS = {
     "utf-8": str.encode,
@@ -53,7 +54,7 @@ def read(name, content):
     chunk=st.sampled_from([7, 2**20]),
 )
 def test_every_way_of_saving_records_reads_alike(texts, layout, encoding, line_end, chunk, monkeypatch):
-    monkeypatch.setattr(json_files, "_CHUNK", chunk)
+    monkeypatch.setattr(records, "_CHUNK", chunk)
     saved = LAYOUTS[layout]([{"text": text, "n": 12345} for text in texts]).replace("\n", line_end)
     assert read("a.jsonl", ENCODINGS[encoding](saved)) == (texts, [])
 
@@ -130,7 +131,7 @@ def test_an_undecodable_line_of_text_is_named_and_left_out():
 
 
 def test_an_overlong_record_is_refused_by_line(monkeypatch):
-    monkeypatch.setattr(json_files, "RECORD_LIMIT", 50)
+    monkeypatch.setattr(records, "RECORD_LIMIT", 50)
     texts, broken = read("a.jsonl", LAYOUTS["lines"]([{"text": "x" * 200}, {"text": "a"}]))
     assert (texts, [each.line for each in broken]) == (["a"], [1])
 

@@ -6,7 +6,7 @@ from tiny_models import untrained
 from transformers import AutoModelForCausalLM
 
 from selftaught.reasoning import Batched, Lora, Request
-from selftaught.reasoning.policy import Policy
+from selftaught.reasoning.policy.model import Policy
 
 WIDE = {"initializer_range": 0.3}  # so that positions and neighbours matter
 # Rotary and absolute positions, a sliding window, ALiBi, and no attention at all.

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from selftaught import locks
-from selftaught.locks import Lock
+from selftaught.files import locks
+from selftaught.files.locks import Lock
 
 
 @pytest.fixture(params=["per host", "none"])

@@ -14,9 +14,10 @@ from lightning.pytorch.callbacks import EarlyStopping
 from support import Regressor, Walk, assert_same_run, checkpoint_of, rows_of
 from torch.utils.data import DataLoader
 
-from selftaught import RunDirectory, UserError, loop
+from selftaught import RunDirectory, UserError
 from selftaught.callbacks import DivergenceGuard, Preemption
 from selftaught.errors import DivergenceError
+from selftaught.run import loop
 
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False}
 BARE = {**QUIET, "logger": False, "enable_checkpointing": False, "enable_model_summary": False}

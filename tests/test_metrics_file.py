@@ -5,7 +5,7 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selftaught.metrics_file import MetricsFile
+from selftaught.run.metrics_file import MetricsFile
 
 NAMES = st.sampled_from(["a", "b", 'loss/x,"y"', "loss/año\nz"])
 ENTRIES = st.lists(st.tuples(st.integers(0, 2), st.dictionaries(NAMES, st.floats(), min_size=1)), max_size=8)

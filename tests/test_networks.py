@@ -5,13 +5,14 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from selftaught import UserError, cpu
+from selftaught import UserError
 from selftaught.language import Decoder, Pampar, Pretrained
 from selftaught.language.generation import continue_text
 from selftaught.language.networks.pampar import PamparNetwork
 from selftaught.language.networks.zones import classify, zone_table
 from selftaught.language.tokenizer_training import train_bpe, train_characters
-from selftaught.muon import Muon, orthogonalise
+from selftaught.machine import cpu
+from selftaught.strategies.muon import Muon, orthogonalise
 
 TOKENIZER = train_characters([], 300)
 PAMPAR = Pampar(width=32, levels=4, heads=4, kv_heads=2, hidden=32, lateral_width=8)

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from tiny_models import PROBLEMS, write_records
 
 from selftaught.errors import UserError
-from selftaught.reasoning import releases
-from selftaught.reasoning.asserts import examples_in
-from selftaught.reasoning.problem_files import read_problems, select
+from selftaught.reasoning.code import releases
+from selftaught.reasoning.code.asserts import examples_in
+from selftaught.reasoning.code.problem_files import read_problems, select
 
 GOOD = PROBLEMS[0]
 JSON = st.recursive(st.none() | st.booleans() | st.integers() | st.text(), lambda inner: st.lists(inner), max_leaves=4)

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from selftaught.errors import UserError
-from selftaught.reasoning.sandbox import Sandbox, pool, values
+from selftaught.reasoning.code.sandbox import Sandbox, pool, values
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
 VALUES = st.recursive(
@@ -218,7 +218,7 @@ def test_tests_see_errors_and_changes_in_place(sandbox):
 
 def test_workers_end_when_the_trainer_is_killed(tmp_path):
     script = (
-        "from selftaught.reasoning.sandbox import Sandbox; sandbox = Sandbox(); "
+        "from selftaught.reasoning.code.sandbox import Sandbox; sandbox = Sandbox(); "
         "calls = sandbox.stream('import os\\ndef f(n):\\n while n: pass\\n return os.getpid()', 'f', '01', [99] * 2); "
         "print(next(calls).value, flush=True); next(calls)"
     )

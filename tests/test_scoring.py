@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from starter_solutions import HEADER, SOLUTIONS
 from tiny_models import PROBLEMS, write_records
 
-from selftaught.json_files import read_records
-from selftaught.reasoning.oracles import Oracle
-from selftaught.reasoning.scoring import pass_at
+from selftaught.files.records import read_records
+from selftaught.reasoning.code.oracles import Oracle
+from selftaught.reasoning.code.scoring import pass_at
 
 
 @pytest.fixture

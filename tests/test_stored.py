@@ -11,8 +11,8 @@ from c_programs import needs
 from stored import STORED
 from support import checkpoint_of, rows_of
 
-from selftaught.checkpoints import FORMAT_VERSION
 from selftaught.cli.commands import trained_module
+from selftaught.run.checkpoints import FORMAT_VERSION
 from selftaught.unroll.store import Store
 
 RUNS = ["curriculum", "ppo", "reptile", "rlvr", pytest.param("unroll", marks=needs("clang-19", "llvm-mca-19"))]

@@ -11,14 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from selftaught.errors import UserError
-from selftaught.reasoning import building, literals, programs, proposals, rewards
-from selftaught.reasoning.problems import Problem
-from selftaught.reasoning.programs import Rejected, Triple
-from selftaught.reasoning.sandbox import Sandbox
-from selftaught.reasoning.styles import STYLES, Reading
-from selftaught.reasoning.task_files import read_tasks, write_tasks
-from selftaught.reasoning.tasks import Task
-from selftaught.reasoning.workbench import Answer, Asked, Workbench
+from selftaught.reasoning.code import literals
+from selftaught.reasoning.code.problems import Problem
+from selftaught.reasoning.code.sandbox import Sandbox
+from selftaught.reasoning.selfplay import building, programs, proposals, rewards
+from selftaught.reasoning.selfplay.programs import Rejected, Triple
+from selftaught.reasoning.selfplay.styles import STYLES, Reading
+from selftaught.reasoning.selfplay.task_files import read_tasks, write_tasks
+from selftaught.reasoning.selfplay.tasks import Task
+from selftaught.reasoning.selfplay.workbench import Answer, Asked, Workbench
 
 SQUARE = "def f(x):\n    return x * x"
 DEDUCTION, ABDUCTION = Task("deduction", SQUARE, "3", "9"), Task("abduction", SQUARE, "3", "9")

@@ -7,11 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from selftaught import UserError, loop
+from selftaught import UserError
 from selftaught.callbacks import stopwatch
 from selftaught.cli import configs, throughput
 from selftaught.cli.grids import read_grid
 from selftaught.cli.parser import Parsed
+from selftaught.run import loop
 
 RECIPES = [name for name, path in configs.bundled().items() if "model" in configs.read(path)]
 

@@ -7,10 +7,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from selftaught.reasoning.policy import Policy
-from selftaught.reasoning.problems import Problem
-from selftaught.reasoning.styles import STYLES
-from selftaught.reasoning.tasks import Task
+from selftaught.reasoning.code.problems import Problem
+from selftaught.reasoning.policy.model import Policy
+from selftaught.reasoning.selfplay.styles import STYLES
+from selftaught.reasoning.selfplay.tasks import Task
 
 BODIES = {"double": "x * 2", "square": "x * x", "after": "x + 1", "same": "x"}
 FUNCTIONS = {"double": lambda x: x * 2, "square": lambda x: x * x, "after": lambda x: x + 1}

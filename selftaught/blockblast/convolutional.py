@@ -9,8 +9,8 @@ from gymnasium import Space
 from torch import nn
 
 from selftaught.blockblast.afterstate import board_size
-from selftaught.cpu import Linear
 from selftaught.errors import require_at_least
+from selftaught.machine.cpu import Linear
 from selftaught.rl.networks import ActorCritic, Architecture
 
 Observations = dict[str, torch.Tensor]

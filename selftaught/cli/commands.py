@@ -16,15 +16,15 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from selftaught import checkpoints
 from selftaught.callbacks.preemption import Preempted
 from selftaught.cli import configs, settings
 from selftaught.cli.parser import Parsed
 from selftaught.cli.ranks import is_first_rank, started_with_others
-from selftaught.console import printable
 from selftaught.errors import UserError
-from selftaught.protocols import Budgeted, Downloads
-from selftaught.storage import cache_root
+from selftaught.files.storage import cache_root
+from selftaught.machine.console import printable
+from selftaught.run import checkpoints
+from selftaught.run.protocols import Budgeted, Downloads
 from selftaught.strategies.base import Sharded
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from typing import Any
 
 import selftaught.configs
 from selftaught.errors import UserError, did_you_mean
-from selftaught.text_files import read_text
-from selftaught.yaml_files import read_yaml
+from selftaught.files.text import read_text
+from selftaught.files.yaml_files import read_yaml
 
 Layer = dict[str, Any]
 _TEMPLATES = {"slurm": "slurm.sbatch", "sweep": "sweep.yml"}

@@ -9,7 +9,7 @@ import yaml
 
 from selftaught.cli.configs import Layer
 from selftaught.errors import UserError
-from selftaught.hardware import cores
+from selftaught.machine.hardware import cores
 
 Overrides = dict[str, Any]
 _DEFAULT = {"trainer.accelerator": ["cpu", "cuda", "mps"], "threads": [1, "all"]}

@@ -10,8 +10,8 @@ from typing import NoReturn
 from selftaught import __version__
 from selftaught.cli import configs
 from selftaught.cli.ranks import end_with_first_rank, is_first_rank, let_first_rank_speak
-from selftaught.console import printable
 from selftaught.errors import DivergenceError, SaveError, UserError, WorkerError, did_you_mean
+from selftaught.machine.console import printable
 
 COMMANDS = {
     "fit": "Train, or resume a run directory.",

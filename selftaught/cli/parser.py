@@ -19,12 +19,12 @@ import selftaught.language
 import selftaught.lightning_modules
 import selftaught.strategies
 import selftaught.trackers
+from selftaught.callbacks.run_directory import TRAINER_DEFAULTS, RunDirectory
 from selftaught.cli.configs import Layer
 from selftaught.cli.parse_errors import explain
 from selftaught.cli.stacking import as_arguments
 from selftaught.errors import UserError, require_at_least
-from selftaught.extras import require_extra
-from selftaught.run_directory import TRAINER_DEFAULTS, RunDirectory
+from selftaught.machine.extras import require_extra
 
 
 class _Parser(LightningArgumentParser):

@@ -4,9 +4,9 @@ import argparse
 import logging
 from pathlib import Path
 
-from selftaught.console import Meter
 from selftaught.errors import UserError
-from selftaught.storage import write_atomically
+from selftaught.files.storage import write_atomically
+from selftaught.machine.console import Meter
 
 log = logging.getLogger(__name__)
 _RUN_LIMIT = 100

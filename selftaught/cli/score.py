@@ -7,13 +7,13 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
-from selftaught.console import Meter
 from selftaught.errors import UserError, require_at_least
-from selftaught.json_files import Broken, read_records
-from selftaught.reasoning import problem_files, releases, scoring
-from selftaught.reasoning.problem_files import Entry
-from selftaught.reasoning.sandbox import Sandbox
-from selftaught.storage import replacing
+from selftaught.files.records import Broken, read_records
+from selftaught.files.storage import replacing
+from selftaught.machine.console import Meter
+from selftaught.reasoning.code import problem_files, releases, scoring
+from selftaught.reasoning.code.problem_files import Entry
+from selftaught.reasoning.code.sandbox import Sandbox
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from selftaught.cli.configs import Layer
 from selftaught.errors import UserError
-from selftaught.storage import write_atomically
-from selftaught.yaml_files import flatten
+from selftaught.files.storage import write_atomically
+from selftaught.files.yaml_files import flatten
 
 FILE = "config.yaml"
 _FIXED_IN_TRAINER = (

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from selftaught.cli import configs
-from selftaught.console import Meter, printable
 from selftaught.errors import UserError, require_at_least
-from selftaught.storage import write_atomically
-from selftaught.text_files import read_text
+from selftaught.files.storage import write_atomically
+from selftaught.files.text import read_text
+from selftaught.machine.console import Meter, printable
 
 log = logging.getLogger(__name__)
 _HEADER = "# Written by `selftaught throughput`"

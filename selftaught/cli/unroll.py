@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from selftaught.cli import configs
-from selftaught.console import Meter, printable
 from selftaught.errors import UserError, require_at_least
-from selftaught.storage import replacing
+from selftaught.files.storage import replacing
+from selftaught.machine.console import Meter, printable
 from selftaught.unroll import tuning
 from selftaught.unroll.program_files import Program, program_of
 from selftaught.unroll.settings import METHODS, Settings

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from selftaught.console import Meter, printable
 from selftaught.errors import UserError
+from selftaught.files.locks import Lock
+from selftaught.files.storage import cache_root, write_atomically
 from selftaught.language.documents import read_pieces
 from selftaught.language.holdout import Holdout
 from selftaught.language.library import Topic, find_library
@@ -18,8 +19,7 @@ from selftaught.language.survey import Shard, Survey, cached_survey, digest, sur
 from selftaught.language.token_cache import TokenCache
 from selftaught.language.tokenizer import Tokenizer, saved_tokenizer
 from selftaught.language.tokenizer_training import TRAINERS
-from selftaught.locks import Lock
-from selftaught.storage import cache_root, write_atomically
+from selftaught.machine.console import Meter, printable
 
 TOKENIZER_SAMPLE_BYTES = 2**24
 _CACHE_FOLDER = "text-1"  # a change to what is read from a file, or to an entry's layout, needs a new number

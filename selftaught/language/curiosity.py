@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from selftaught.errors import UserError, require_at_least
-from selftaught.json_files import read_json
+from selftaught.files.records import read_json
 from selftaught.language.library import MAX_LEVEL
 from selftaught.language.samplers import MASTERY_LOSS, Sampler, TopicFacts
 

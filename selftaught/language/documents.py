@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from selftaught.errors import UserError
-from selftaught.json_files import Broken, Record, read_records
-from selftaught.text_files import is_damaged, open_text
+from selftaught.files.records import Broken, Record, read_records
+from selftaught.files.text import is_damaged, open_text
 
 PIECE_CHARACTERS = 2**16
 _FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from selftaught.files.storage import new_folder
 from selftaught.language.networks.base import Network
 from selftaught.language.sentencepiece_export import as_tokenizer_json
 from selftaught.language.tokenizer import JSON_FILE, Tokenizer
-from selftaught.storage import new_folder
 
 
 def export_network(network: Network, tokenizer: Tokenizer, folder: Path) -> None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from selftaught.console import printable
 from selftaught.errors import UserError
-from selftaught.json_files import read_json
+from selftaught.files.records import read_json
+from selftaught.machine.console import printable
 
 STANDARD_LIBRARY = "python-stdlib"
 TOPIC_LIMIT = 10_000

@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 
 from selftaught.errors import UserError
-from selftaught.json_files import Broken
+from selftaught.files.records import Broken
+from selftaught.files.storage import replacing
+from selftaught.files.text import BinaryFileError
 from selftaught.language.documents import Piece, file_format, read_pieces
-from selftaught.storage import replacing
-from selftaught.text_files import BinaryFileError
 
 SHARD_CHARACTERS = 2**21
 NAMED_LINES = 1000

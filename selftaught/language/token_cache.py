@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from selftaught import hardware
 from selftaught.errors import UserError
+from selftaught.files.storage import replacing
 from selftaught.language.documents import Piece, read_pieces
 from selftaught.language.survey import Shard, Survey, group_shards, shard_digest
 from selftaught.language.tokenizer import Tokenizer
-from selftaught.storage import replacing
+from selftaught.machine import hardware
 
 _COUNT = np.dtype("<u4")
 _BATCH_CHARACTERS = 2**18

@@ -16,8 +16,8 @@ import sentencepiece
 import tokenizers
 
 from selftaught.errors import UserError
-from selftaught.language.hub import from_pretrained
-from selftaught.storage import write_atomically
+from selftaught.files.hub import from_pretrained
+from selftaught.files.storage import write_atomically
 
 JSON_FILE, CONFIG_FILE, SENTENCEPIECE_FILE = "tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")

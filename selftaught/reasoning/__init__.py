@@ -7,13 +7,13 @@ import importlib
 from typing import Any
 
 _HOMES = {
-    "Batched": "generation",
-    "Completion": "generation",
-    "Generator": "generation",
-    "Lora": "policy",
-    "Request": "generation",
-    "Sandbox": "sandbox",
-    "TaskCounts": "tasks",
+    "Batched": "policy.generation",
+    "Completion": "policy.generation",
+    "Generator": "policy.generation",
+    "Lora": "policy.model",
+    "Request": "policy.generation",
+    "Sandbox": "code.sandbox",
+    "TaskCounts": "selfplay.tasks",
 }
 __all__ = list(_HOMES)
 

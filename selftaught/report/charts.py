@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from selftaught.console import printable
+from selftaught.machine.console import printable
 from selftaught.report.markup import Html, image
 from selftaught.report.runs import Curve
 

@@ -4,7 +4,7 @@ import base64
 import html
 from collections.abc import Iterable, Sequence
 
-from selftaught.console import printable
+from selftaught.machine.console import printable
 
 
 class Html(str):

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
+from selftaught.files.text import open_text
 from selftaught.report import charts
 from selftaught.report.markup import Html, image, table, tag
 from selftaught.report.runs import Curve, Run
-from selftaught.text_files import open_text
 
 log = logging.getLogger(__name__)
 _TOPICS, _PROGRAMS, _TEXT = 16, 100, 2000

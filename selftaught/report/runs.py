@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from selftaught.errors import UserError
-from selftaught.text_files import open_text, read_text
-from selftaught.yaml_files import flatten, read_yaml
+from selftaught.files.text import open_text, read_text
+from selftaught.files.yaml_files import flatten, read_yaml
 
 
 class Curve(NamedTuple):

@@ -14,11 +14,11 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from selftaught.errors import UserError
+from selftaught.files.storage import replacing
 from selftaught.rl.networks import ACTIVATIONS, MLP, Architecture
 from selftaught.rl.policy import Policy
 from selftaught.rl.spaces import Tensors, is_image, leaves_of, outputs_for
 from selftaught.rl.stable_baselines import StableBaselines, channels_first
-from selftaught.storage import replacing
 
 WEIGHTS_LIMIT = 2**33
 _WHOLE = "features_extractor.policy."

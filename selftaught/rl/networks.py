@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from gymnasium import Space, spaces
 from torch import nn
 
-from selftaught.cpu import Linear
 from selftaught.errors import require_at_least
+from selftaught.machine.cpu import Linear
 from selftaught.rl.spaces import Tensors, is_image, leaves_of, outputs_for
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}

@@ -7,10 +7,10 @@ import gymnasium
 from PIL import Image
 
 from selftaught.errors import UserError
+from selftaught.files.storage import replacing
 from selftaught.rl.environments import InProcess
 from selftaught.rl.evaluation import Player, play_episodes
 from selftaught.rl.recipe import EnvRecipe
-from selftaught.storage import replacing
 
 _SHORTEST_FRAME_MS = 20  # browsers slow anything shorter right down
 

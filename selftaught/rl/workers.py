@@ -14,8 +14,8 @@ import cloudpickle
 import gymnasium
 import numpy as np
 
-from selftaught import hardware
 from selftaught.errors import UserError, WorkerError
+from selftaught.machine import hardware
 from selftaught.rl.environments import Environments, InProcess, Step, View
 from selftaught.rl.recipe import EnvRecipe
 from selftaught.rl.spaces import each

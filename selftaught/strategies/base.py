@@ -17,11 +17,12 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from selftaught import checkpoints, shards
 from selftaught.errors import UserError
-from selftaught.muon import Muon
-from selftaught.protocols import Layered
-from selftaught.shards import Piece
+from selftaught.run import checkpoints
+from selftaught.run.protocols import Layered
+from selftaught.strategies import shards
+from selftaught.strategies.muon import Muon
+from selftaught.strategies.shards import Piece
 
 
 class Sharded(Strategy):
@@ -120,7 +121,7 @@ class Sharded(Strategy):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         weights = dict(checkpoint["state_dict"])
         if any(shards.piece_of(weight) for weight in self._module.parameters()):  # as in `test` after `fit`
-            checkpoints.require_fit(self._module, weights, "The checkpoint")
+            shards.require_fit(self._module, weights, "The checkpoint")
             for name, tensor in self._module.state_dict(keep_vars=True).items():
                 if piece := shards.piece_of(tensor):
                     piece.within(piece.holder).copy_(piece.cut_from(weights.pop(name)))

@@ -10,9 +10,10 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
-from selftaught import loop, shards
 from selftaught.errors import UserError, require_at_least
-from selftaught.protocols import Layered
+from selftaught.run import loop
+from selftaught.run.protocols import Layered
+from selftaught.strategies import shards
 from selftaught.strategies.base import Sharded
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")

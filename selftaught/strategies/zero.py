@@ -18,12 +18,13 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from selftaught import loop, shards
 from selftaught.errors import UserError, require_at_least
-from selftaught.extras import require_extra
-from selftaught.protocols import Layered
-from selftaught.shards import Piece
+from selftaught.machine.extras import require_extra
+from selftaught.run import loop
+from selftaught.run.protocols import Layered
+from selftaught.strategies import shards
 from selftaught.strategies.base import Sharded
+from selftaught.strategies.shards import Piece
 
 
 class _Autocast(DeepSpeedPrecision):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from selftaught.errors import UserError, did_you_mean
-from selftaught.yaml_files import read_yaml
+from selftaught.files.yaml_files import read_yaml
 
 BUNDLED = Path(__file__).parent / "programs"
 MANIFEST = "programs.yaml"

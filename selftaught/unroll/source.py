@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from selftaught.errors import UserError
-from selftaught.text_files import encoding_of
+from selftaught.files.text import encoding_of
 
 MAIN = "selftaught-source.c"
 """The compiler sees a copy of the source under this name, so that no result depends on the real one."""

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from selftaught.errors import UserError
-from selftaught.storage import cache_root
+from selftaught.files.storage import cache_root
 
 FORMAT_VERSION = 1
 _TABLE = "CREATE TABLE IF NOT EXISTS results (kind TEXT, key TEXT, program TEXT, value TEXT, PRIMARY KEY (kind, key))"

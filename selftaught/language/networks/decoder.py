@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from selftaught.cpu import Linear, linear
 from selftaught.errors import require_at_least, require_fraction
 from selftaught.language.networks.attention import ROTARY_BASE, KeyValues, attend, require_heads, rotary_angles
 from selftaught.language.networks.base import Architecture, Network, Output, require_vocab_size
 from selftaught.language.tokenizer import Tokenizer
+from selftaught.machine.cpu import Linear, linear
 
 _EPSILON = 1e-6
 _QWEN3_NAMES = {

@@ -21,13 +21,13 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from selftaught.cpu import linear
 from selftaught.errors import require_at_least, require_fraction
 from selftaught.language.networks.attention import KeyValues, require_heads, rotary_angles
 from selftaught.language.networks.base import Architecture, Network, Output, require_context, require_vocab_size
 from selftaught.language.networks.pampar_level import STREAMS, Level, Norm, Shape, combine, mlp, pool
 from selftaught.language.networks.zones import ZONES, zone_table
 from selftaught.language.tokenizer import Tokenizer
+from selftaught.machine.cpu import linear
 
 PRESETS = {
     "small": Shape(width=512, levels=4, heads=8, kv_heads=2, hidden=1194, lateral_width=96, context=2048),

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from selftaught.cpu import Linear
 from selftaught.language.networks.attention import KeyValues, attend
 from selftaught.language.networks.zones import TERRITORIES, ZONES
+from selftaught.machine.cpu import Linear
 
 STREAMS = len(TERRITORIES)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from selftaught.errors import UserError
-from selftaught.language.hub import download, from_pretrained
+from selftaught.files.hub import download, from_pretrained
 from selftaught.language.networks.base import Architecture, Network, Output, require_context
 from selftaught.language.tokenizer import Tokenizer, hugging_face_tokenizer
 

@@ -1,0 +1,1 @@
+"""Reading users' text, records, YAML and models, and writing files atomically."""

@@ -1,0 +1,150 @@
+"""Streaming JSON records, from one record a line or from one array, each with its line number."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from selftaught.errors import UserError
+from selftaught.files.text import is_damaged, open_text, read_text
+
+RECORD_LIMIT = 64 * 2**20
+"""Characters in one record."""
+
+_HEAD = _CHUNK = 2**20
+_SPACE = re.compile(r"[\s\ufeff]*")
+_DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string is harmless
+_BAD_JSON = (ValueError, RecursionError)
+
+
+class Record(NamedTuple):
+    line: int
+    value: Any
+
+
+class Broken(NamedTuple):
+    """A line that could not be read."""
+
+    line: int
+    reason: str
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return "JSON nested too deeply"
+    return f"invalid JSON ({error.msg if isinstance(error, json.JSONDecodeError) else error})"
+
+
+def read_json(path: Path) -> Any:
+    """The one JSON value in a small file."""
+    text = read_text(path)
+    try:
+        return _DECODER.decode(text)
+    except _BAD_JSON as error:
+        raise UserError(f"{path}, line {getattr(error, 'lineno', 1)}: {_reason(error)}.") from error
+
+
+def read_records(path: Path) -> Iterator[Record | Broken]:
+    """The records of a JSON Lines file, of a JSON array, or of indented objects that follow one another."""
+    with open_text(path) as stream:
+        in_lines = _holds_lines(stream.read(_HEAD))
+    with open_text(path) as stream:
+        yield from _from_lines(stream) if in_lines else _from_values(_Window(stream))
+
+
+def _holds_lines(head: str) -> bool:
+    first, _, rest = (part.strip() for part in head.lstrip().partition("\n"))
+    if not first.startswith("["):
+        return first != "{" and not (first.startswith("{") and first.endswith(",") and rest.startswith('"'))
+    # An array's first line is all of it, or leads on to the next. Any other is a stray line among records.
+    return rest.startswith("{") and not first.endswith((",", "[", "{"))
+
+
+def _from_lines(stream: TextIO) -> Iterator[Record | Broken]:
+    for number, line in enumerate(iter(lambda: stream.readline(RECORD_LIMIT + 1), ""), start=1):
+        if len(line) > RECORD_LIMIT:
+            while line and not line.endswith("\n"):
+                line = stream.readline(_CHUNK)
+            yield Broken(number, f"a record of more than {RECORD_LIMIT:,} characters")
+        elif is_damaged(line):
+            yield Broken(number, "not valid UTF-8")
+        # Joining files that begin with a byte-order mark leaves marks at the start of lines.
+        elif line := line.lstrip("\ufeff").strip():
+            try:
+                yield Record(number, _DECODER.decode(line))
+            except _BAD_JSON as error:
+                yield Broken(number, _reason(error))
+
+
+class _Window:
+    """A position in a stream, with as much text buffered as the value there needs."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+        self.text = ""
+        self.position = 0
+        self.line = 1
+        self.column = 0
+        self.abandoned = False
+
+    def _extend(self) -> bool:
+        rest = self.text[self.position :]
+        more = self.stream.read(max(_CHUNK, len(rest))) if len(rest) <= RECORD_LIMIT else ""
+        if more:
+            self.text, self.position = rest + more, 0
+        return bool(more)
+
+    def move_to(self, position: int) -> None:
+        self.line += self.text.count("\n", self.position, position)
+        line_end = self.text.rfind("\n", self.position, position)
+        self.column = self.column + position - self.position if line_end < 0 else position - line_end - 1
+        self.position = position
+
+    def peek(self) -> str:
+        """Skip white space and return the next character, or "" at the end."""
+        while True:
+            self.move_to(_SPACE.match(self.text, self.position).end())  # type: ignore[union-attr]
+            if self.position < len(self.text) or not self._extend():
+                return self.text[self.position : self.position + 1]
+
+    def skip(self, character: str) -> bool:
+        found = self.peek() == character
+        self.move_to(self.position + found)
+        return found
+
+    def value(self) -> Record | Broken:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.text, self.position)
+            except _BAD_JSON as error:
+                if isinstance(error, json.JSONDecodeError) and self._extend():
+                    continue
+                return self._pass_over(error)
+            if end < len(self.text) or not self._extend():  # a number may go on in the next chunk
+                damaged = is_damaged(self.text[self.position : end])
+                record = Broken(self.line, "not valid UTF-8") if damaged else Record(self.line, value)
+                self.move_to(end)
+                return record
+
+    def _pass_over(self, error: Exception) -> Broken:
+        """Go on at the next line that opens an object and is indented no further than the broken value."""
+        following = re.compile(rf"\n[ \t]{{0,{min(self.column, 64)}}}\{{").search(self.text, self.position)
+        end = following.start() if following else len(self.text)
+        self.move_to(min(getattr(error, "pos", self.position), end))
+        broken = Broken(self.line, _reason(error) + ("" if following else "; the rest of the file was not read"))
+        self.move_to(end)
+        self.abandoned = following is None
+        return broken
+
+
+def _from_values(window: _Window) -> Iterator[Record | Broken]:
+    in_array = False
+    while not window.abandoned and window.peek():
+        if window.skip("]" if in_array else "["):
+            in_array = not in_array
+        else:
+            yield window.value()
+            window.skip(",")
+    if in_array and not window.abandoned:
+        yield Broken(window.line, "the array is not closed; the file may be cut short")

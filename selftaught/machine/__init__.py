@@ -1,0 +1,1 @@
+"""This machine: its processors, its terminal and the packages that it has."""

@@ -1,0 +1,1 @@
+"""A language model as a policy: sampling, advantages and the objective."""

@@ -1,0 +1,128 @@
+"""The interface between the rounds and whatever samples from the model, and the generator that ships."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from selftaught.errors import DivergenceError, require_at_least
+from selftaught.reasoning.policy.model import Policy
+
+
+class Request(NamedTuple):
+    """`samples` continuations of `prompt`. Each ends with an end token, with a string in `stop`, or at the limit."""
+
+    prompt: list[int]
+    samples: int
+    max_new_tokens: int
+    temperature: float
+    """0 always takes the likeliest token."""
+    stop: tuple[str, ...]
+    seed: int
+
+
+class Completion(NamedTuple):
+    tokens: list[int]
+    """With the token that ended it."""
+    log_probs: list[float]
+    """Of each token, at the request's temperature."""
+    cut_short: bool
+
+
+class Generator(ABC):
+    """Samples from the policy's current weights. An inference engine would copy them from `policy.model` first."""
+
+    @abstractmethod
+    def generate(
+        self, policy: Policy, requests: Sequence[Request], report: Callable[[float], None]
+    ) -> list[list[Completion]]:
+        """Each request's completions. Call `report` now and then with the share of the work that is done."""
+
+
+@dataclass
+class Batched(Generator):
+    """Samples with the model that trains. Samples share a row for as long as they agree, and give it up when they end.
+
+    Args:
+        prompts: How many prompts are continued at once.
+    """
+
+    prompts: int = 32
+
+    def __post_init__(self) -> None:
+        require_at_least(1, prompts=self.prompts)
+
+    @torch.no_grad()
+    def generate(
+        self, policy: Policy, requests: Sequence[Request], report: Callable[[float], None]
+    ) -> list[list[Completion]]:
+        done: list[list[Completion]] = []
+        batches = -(-len(requests) // self.prompts)
+        for number in range(batches):
+            batch = requests[number * len(requests) // batches : (number + 1) * len(requests) // batches]
+            done += _sample(policy, batch, lambda share: report((len(done) + share * len(batch)) / len(requests)))  # noqa: B023
+        return done
+
+
+class _Row(NamedTuple):
+    request: int
+    samples: list[int]
+    tokens: list[int]
+    log_probs: list[float]
+
+
+def _sample(policy: Policy, requests: Sequence[Request], report: Callable[[float], None]) -> list[list[Completion]]:
+    # Each sample has random numbers of its own, so neither the batch nor the rank changes what it draws.
+    draws = [np.random.default_rng(each.seed).random((each.samples, each.max_new_tokens), "f") for each in requests]
+    rows = [_Row(number, list(range(each.samples)), [], []) for number, each in enumerate(requests)]
+    ended: list[dict[int, Completion]] = [{} for _ in requests]
+    decoding = policy.decoding([each.prompt for each in requests])
+    while True:
+        uniforms = [torch.from_numpy(draws[row.request][row.samples, len(row.tokens)]) for row in rows]
+        picks = _pick(decoding.logits, [requests[row.request].temperature for row in rows], uniforms)
+        parents, children = [], []
+        for parent, (row, tokens, log_probs) in enumerate(zip(rows, *picks, strict=True)):
+            request, forks = requests[row.request], {}
+            for sample, token, log_prob in zip(row.samples, tokens, log_probs, strict=False):
+                if token not in forks:
+                    forks[token] = _Row(row.request, [], [*row.tokens, token], [*row.log_probs, log_prob])
+                forks[token].samples.append(sample)
+            for child in forks.values():
+                stopped = _has_stopped(policy, child.tokens, request.stop)
+                if stopped or len(child.tokens) == request.max_new_tokens:
+                    completion = Completion(child.tokens, child.log_probs, not stopped)
+                    ended[row.request] |= dict.fromkeys(child.samples, completion)
+                else:
+                    parents.append(parent)
+                    children.append(child)
+        report(sum(map(len, ended)) / sum(each.samples for each in requests))
+        if not (rows := children):
+            return [[completions[sample] for sample in sorted(completions)] for completions in ended]
+        decoding.extend(torch.tensor(parents), torch.tensor([row.tokens[-1] for row in rows]))
+
+
+def _pick(
+    logits: Tensor, temperatures: list[float], uniforms: list[Tensor]
+) -> tuple[list[list[int]], list[list[float]]]:
+    """For each row, a token for each of its uniform numbers. Inverting the distribution is faster than multinomial."""
+    heat = torch.tensor(temperatures, device=logits.device)[:, None]
+    probs = (logits.float() / heat.where(heat > 0, 1.0)).softmax(-1)
+    totals = probs.cumsum(-1)
+    if not totals[:, -1].isfinite().all():
+        raise DivergenceError("The model's logits are not finite. A new run with a lower learning rate often helps.")
+    wanted = (1 - torch.nn.utils.rnn.pad_sequence(uniforms, batch_first=True).to(logits.device)) * totals[:, -1:]
+    tokens = torch.searchsorted(totals, wanted)
+    if not all(temperatures):
+        tokens = tokens.where(heat > 0, probs.argmax(-1, keepdim=True))
+    return tokens.tolist(), probs.gather(1, tokens).log().tolist()
+
+
+def _has_stopped(policy: Policy, tokens: list[int], stop: tuple[str, ...]) -> bool:
+    if tokens[-1] in policy.end_tokens or not stop:
+        return tokens[-1] in policy.end_tokens
+    tail = policy.decode(tokens[-max(map(len, stop)) - 1 :])
+    return any(string in tail for string in stop)

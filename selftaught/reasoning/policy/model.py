@@ -1,0 +1,252 @@
+"""A Hugging Face causal model as a policy: its prompts, its log-probabilities and its values."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from selftaught.errors import UserError, require_at_least
+from selftaught.files.hub import from_pretrained
+from selftaught.machine import cpu
+from selftaught.reasoning.policy import forest
+from selftaught.reasoning.policy.decoding import Decoding, RowDecoding, TreeDecoding, padded
+
+_CHUNK_ELEMENTS = 2**22
+
+
+@dataclass
+class Lora:
+    """Low-rank adapters, trained in place of the model's own weights.
+
+    Args:
+        rank: Of each adapter.
+        alpha: An adapter's output is scaled by `alpha / rank`.
+        targets: Names of the layers to adapt. Null is every linear layer but the output's.
+    """
+
+    rank: int = 16
+    alpha: float = 32.0
+    targets: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least(1, rank=self.rank)
+        require_at_least(0, alpha=self.alpha)
+
+
+class Scores(NamedTuple):
+    """One entry for each answer token, in the order of prompts and then answers."""
+
+    log_probs: Tensor
+    entropies: Tensor | None
+    values: Tensor | None
+
+
+class Policy(nn.Module):
+    """`model` and `tokenizer` are transformers' own. Dropout is always off, so that sampling and training agree."""
+
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        lora: Lora | None = None,
+        critic: bool = False,
+        gradient_checkpointing: bool = False,
+        share_prefixes: bool = True,
+    ) -> None:
+        super().__init__()
+        # Small updates vanish in the 16-bit weights that most models are stored in; the Trainer sets the precision.
+        self.model = from_pretrained("AutoModelForCausalLM", name, revision=revision, dtype=torch.float32)
+        self.tokenizer = from_pretrained("AutoTokenizer", name, revision=revision)
+        if not self.tokenizer.encode("def f", add_special_tokens=False):
+            raise UserError(f"{name} has no tokenizer. Save one beside the model with `save_pretrained`.")
+        self.context: int | None = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        ends = self.model.generation_config.eos_token_id
+        self.end_tokens = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
+        self.shares_prefixes = share_prefixes and self.model.device.type != "meta" and self._try_forest()
+        cpu.speed_up_linear_layers(self.model)
+        if lora is not None:
+            _add_adapters(self.model, lora)
+        self.critic = None
+        if critic:
+            self.critic = nn.Linear(self.model.get_output_embeddings().weight.shape[1], 1)
+            nn.init.zeros_(self.critic.weight)
+            nn.init.zeros_(self.critic.bias)
+        if gradient_checkpointing:
+            if not self.model.supports_gradient_checkpointing:
+                raise UserError(f"{name} does not support gradient_checkpointing. Turn it off.")
+            self.model.activation_checkpointing_enable({"use_reentrant": False})
+        self.train()
+
+    def _try_forest(self) -> bool:
+        """Only full, plain attention can follow a tree. A trial catches whatever else a model does along the row."""
+        from transformers import DynamicCache, DynamicLayer
+
+        model = self.model
+        plain = all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
+        if not (plain and model.is_backend_compatible() and model.config._attn_implementation == "sdpa"):
+            return False
+        rows = [[5, 9, 3, 7], [5, 9, 8, 4], [6, 2, 2, 1]]
+        trial = forest.Forest([rows[:2], rows[2:]], model.device)
+        index = torch.tensor([path for paths in trial.paths for path in paths])
+        with torch.no_grad():
+            expected = model(input_ids=torch.tensor(rows)).logits
+            forest.install(model)
+            try:
+                found = model(**forest.inputs_of(trial), logits_to_keep=index.flatten()).logits[0]
+                if torch.allclose(found.view_as(expected), expected, rtol=0, atol=1e-4 * float(expected.abs().max())):
+                    return True
+            except (RuntimeError, TypeError, ValueError, IndexError):
+                pass
+        model.set_attn_implementation("sdpa")
+        return False
+
+    def follow(self, shares_prefixes: bool) -> None:
+        """Take the result of another rank's trial, which a model without weights cannot run."""
+        if shares_prefixes and not self.shares_prefixes:
+            forest.install(self.model)
+        self.shares_prefixes = shares_prefixes
+
+    def encode(self, message: str, opening: str) -> list[int]:
+        """A user's message, and the beginning of the reply."""
+        if self.tokenizer.chat_template is None:
+            return self.tokenizer.encode(f"User: {message}\n\nAssistant:\n{opening}", verbose=False)
+        turns = [{"role": "user", "content": message}]
+        text = self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        if text.rstrip().endswith("<think>"):  # the opening decides whether the model thinks
+            text = text.rstrip().removesuffix("<think>")
+        return self.tokenizer.encode(text + opening, add_special_tokens=False, verbose=False)
+
+    def decode(self, tokens: Sequence[int], after: Sequence[int] = ()) -> str:
+        """The text of `tokens`. Some tokenizers drop a leading space unless they see what comes before it."""
+        if before := list(after[-4:]):
+            return self.decode([*before, *tokens])[len(self.decode(before)) :]
+        kept = [token for token in tokens if token not in self.end_tokens]
+        return self.tokenizer.decode(kept, clean_up_tokenization_spaces=False)
+
+    def decoding(self, prompts: Sequence[Sequence[int]]) -> Decoding:
+        self.model.eval()
+        return (TreeDecoding if self.shares_prefixes else RowDecoding)(self.model, prompts)
+
+    def forward(
+        self, groups: Sequence[tuple[list[int], list[list[int]]]], temperature: float, entropy: bool = False
+    ) -> Scores:
+        """Score each prompt's answers under the distribution that sampling at `temperature` draws from."""
+        self._drop_nothing()
+        device = self.model.device
+        rows = [[prompt + answer[:-1] for answer in answers] for prompt, answers in groups]
+        targets = torch.tensor([token for _, answers in groups for answer in answers for token in answer])
+        starts = [len(prompt) - 1 for prompt, answers in groups for _ in answers]
+        if self.shares_prefixes:
+            layout = forest.Forest(rows, device)
+            paths = [path for group in layout.paths for path in group]
+            nodes = torch.tensor([node for path, start in zip(paths, starts, strict=True) for node in path[start:]])
+            kept, index = nodes.unique(return_inverse=True)
+            inputs = forest.inputs_of(layout) | {"logits_to_keep": kept.to(device)}
+        else:
+            flat = [row for group in rows for row in group]
+            inputs = {"input_ids": padded(flat, device), "use_cache": False}
+            width, skipped = max(map(len, flat)), 0
+            if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+                skipped = min(starts)
+                inputs["logits_to_keep"] = width = width - skipped
+            spans = enumerate(zip(starts, flat, strict=True))
+            index = torch.cat([torch.arange(start, len(row)) + n * width - skipped for n, (start, row) in spans])
+        with _input_of(self.model.get_output_embeddings()) as hidden:
+            logits = self.model(**inputs).logits.flatten(0, 1)
+        index = index.to(device)
+        log_probs, entropies = _log_probs(logits, index, targets.to(device), temperature, entropy)
+        values = None if self.critic is None else self.critic(hidden[0].flatten(0, 1)).float()[index, 0]
+        return Scores(log_probs, entropies, values)
+
+    def _drop_nothing(self) -> None:
+        """Evaluation mode, except that a layer recomputes itself in the backward pass only while in training mode."""
+        self.model.eval()
+        for module in self.model.modules():
+            if getattr(module, "gradient_checkpointing", False) and torch.is_grad_enabled():
+                module.training = True
+                for name, value in vars(module).items():
+                    if isinstance(value, float) and ("dropout" in name or name == "layerdrop"):
+                        setattr(module, name, 0.0)
+
+    @contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        from peft.tuners.tuners_utils import BaseTunerLayer
+
+        layers = [module for module in self.model.modules() if isinstance(module, BaseTunerLayer)]
+        for layer in layers:
+            layer.enable_adapters(False)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.enable_adapters(True)
+
+    def renamed(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Another policy's weights as ours. Adapters or a critic that it lacks stay fresh, and a spare critic goes."""
+        fresh = self.state_dict()
+        names = {name.replace(".base_layer.", "."): name for name in fresh}
+        given = {names.get(name.replace(".base_layer.", "."), name): value for name, value in weights.items()}
+        given = {name: value for name, value in given.items() if self.critic or not name.startswith("critic.")}
+        return {name: value for name, value in fresh.items() if ".lora_" in name or name.startswith("critic.")} | given
+
+    def save(self, folder: Path) -> None:
+        """Write an ordinary model of the original architecture, with any adapters merged into its weights."""
+        weights = self.model.state_dict()
+        for name, module in self.model.named_modules():
+            if hasattr(module, "get_delta_weight"):
+                own = {key: weights.pop(key) for key in list(weights) if key.startswith(f"{name}.")}
+                base = {key.replace(".base_layer.", "."): value for key, value in own.items() if ".base_layer." in key}
+                base[f"{name}.weight"] = base[f"{name}.weight"] + module.get_delta_weight("default").detach()
+                weights |= base
+        self.model.save_pretrained(folder, state_dict=weights)
+        self.tokenizer.save_pretrained(folder)
+
+
+def _add_adapters(model: Any, lora: Lora) -> None:
+    from peft import LoraConfig, inject_adapter_in_model
+    from transformers.pytorch_utils import Conv1D
+
+    transposed = any(isinstance(module, Conv1D) for module in model.modules())
+    targets = lora.targets or "all-linear"
+    config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, fan_in_fan_out=transposed)
+    try:
+        inject_adapter_in_model(config, model)
+    except ValueError as error:
+        raise UserError(f"Cannot add LoRA adapters: {error}") from error
+
+
+@contextmanager
+def _input_of(layer: nn.Module) -> Iterator[list[Tensor]]:
+    seen: list[Tensor] = []
+    with layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        yield seen
+
+
+def _log_probs(
+    logits: Tensor, index: Tensor, targets: Tensor, temperature: float, entropy: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Of `targets` under rows `index`. In chunks that are recomputed, since copies of the logits would fill memory."""
+
+    def summarise(chunk: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+        log_probs = (chunk.float() / temperature).log_softmax(-1)
+        columns = [log_probs[rows, tokens]]
+        if entropy:
+            columns.append(-(log_probs.exp() * log_probs).sum(-1)[rows])
+        return torch.stack(columns)
+
+    size = max(1, _CHUNK_ELEMENTS // logits.shape[1])
+    chunks = logits.split(size)
+    order = index.argsort(stable=True)
+    owned = order.split(torch.bincount(index // size, minlength=len(chunks)).tolist())
+    parts = [
+        checkpoint(summarise, chunk, index[own] % size, targets[own], use_reentrant=False, preserve_rng_state=False)
+        for chunk, own in zip(chunks, owned, strict=True)
+    ]
+    columns = torch.cat(parts, dim=1)[:, order.argsort()]
+    return columns[0], columns[1] if entropy else None

@@ -1,0 +1,69 @@
+"""The clipped policy loss on answer tokens."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from selftaught.errors import require_at_least, require_fraction
+from selftaught.reasoning.policy.model import Scores
+
+
+class Group(NamedTuple):
+    """One task's answers. The tensors have an entry for each token of each answer."""
+
+    prompt: list[int]
+    answers: list[list[int]]
+    log_probs: Tensor
+    """At sampling."""
+    advantages: Tensor
+    returns: Tensor | None = None
+
+
+class AnswerBatch(NamedTuple):
+    groups: list[Group]
+    """There may be none, on one rank or on all."""
+    step_tokens: int
+    """Answer tokens in the whole optimiser step, over all its batches and ranks."""
+    temperature: float
+
+
+@dataclass
+class Objective:
+    clip_low: float
+    clip_high: float
+    dual_clip: float | None
+    entropy_coefficient: float
+    kl_coefficient: float
+    value_coefficient: float
+
+    def __post_init__(self) -> None:
+        require_fraction(clip_low=self.clip_low)
+        require_at_least(1, dual_clip=self.dual_clip)
+        require_at_least(0, clip_high=self.clip_high, kl_coefficient=self.kl_coefficient)
+        require_at_least(0, entropy_coefficient=self.entropy_coefficient, value_coefficient=self.value_coefficient)
+
+    def __call__(self, scores: Scores, groups: list[Group], reference: Tensor | None) -> dict[str, Tensor]:
+        """Sums over tokens: `loss`, and its parts."""
+        device = scores.log_probs.device
+        advantages = torch.cat([group.advantages for group in groups]).to(device)
+        log_ratio = scores.log_probs - torch.cat([group.log_probs for group in groups]).to(device)
+        ratio = log_ratio.clamp(-20, 20).exp()
+        clipped = ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
+        loss = -torch.min(ratio * advantages, clipped * advantages)
+        if self.dual_clip is not None:
+            loss = torch.where(advantages < 0, loss.clamp(max=-self.dual_clip * advantages), loss)
+        parts = {"approx_kl": ratio - 1 - log_ratio, "clip_fraction": (ratio != clipped).float()}
+        if scores.entropies is not None:
+            parts["entropy"] = scores.entropies
+            loss = loss - self.entropy_coefficient * scores.entropies
+        if reference is not None:
+            distance = (reference - scores.log_probs).clamp(-20, 20)
+            parts["kl"] = distance.exp() - distance - 1
+            loss = loss + self.kl_coefficient * parts["kl"]
+        if scores.values is not None:
+            returns = torch.cat([group.returns for group in groups if group.returns is not None]).to(device)
+            parts["value_loss"] = (scores.values - returns).square()
+            loss = loss + self.value_coefficient * parts["value_loss"]
+        return {name: values.sum() for name, values in (parts | {"loss": loss}).items()}

@@ -1,5 +1,0 @@
-"""Runs model-written Python where it can do no harm. Every file here but `pool.py` needs the standard library alone."""
-
-from selftaught.reasoning.sandbox.pool import Outcome, Sandbox
-
-__all__ = ["Outcome", "Sandbox"]

@@ -1,0 +1,1 @@
+"""Rounds of self-play: building tasks from problems, and rewarding the answers to them."""

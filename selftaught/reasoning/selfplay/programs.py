@@ -1,0 +1,117 @@
+"""The filters on a model's programs, and the true triples of program, input and output that remain."""
+
+import ast
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from selftaught.reasoning.code import literals
+from selftaught.reasoning.code.sandbox import Outcome, Sandbox
+from selftaught.reasoning.code.sandbox.pool import TIMEOUT
+
+BANNED = (
+    *("logging", "random", "multiprocessing", "pebble", "subprocess", "threading", "datetime", "time"),
+    *("hashlib", "hmac", "bcrypt", "calendar", "os.sys", "os.path", "sys.exit", "os.environ"),
+)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_LONGEST_OUTPUT = 2000
+
+
+class Triple(NamedTuple):
+    """`program` defines `f`; `input` is the text of an argument list, and `output` a literal."""
+
+    program: str
+    input: str
+    output: str
+
+
+class Rejected(Exception):
+    """The message is a short reason, under which rejections are counted."""
+
+
+def checked(source: str, entry_point: str) -> ast.Module:
+    """The tree of a program that defines `entry_point` and uses nothing banned."""
+    if (tree := literals.parse(source)) is None:
+        raise Rejected("does not parse")
+    if not any(isinstance(node, ast.FunctionDef) and node.name == entry_point for node in tree.body):
+        raise Rejected("does not define the function")
+    if any(name == ban or name.startswith(f"{ban}.") for name in _modules_used(tree) for ban in BANNED):
+        raise Rejected("uses a banned module")
+    return tree
+
+
+def _modules_used(tree: ast.Module) -> set[str]:
+    """Dotted names, whether they are imported whole or reached through an imported module."""
+    bound: dict[str, str] = {}
+    used: set[str] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            used |= {alias.name for alias in node.names}
+            bound |= {alias.asname or alias.name: alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+            used |= {ban for ban in BANNED if ban.rpartition(".")[0] + ".*" in names} | set(names)
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == "__import__" and node.args:
+            used.add(str(getattr(node.args[0], "value", "")))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in bound:
+            used.add(f"{bound[node.value.id]}.{node.attr}")
+    return used
+
+
+def as_task_program(source: str, entry_point: str) -> str:
+    """The program with its one function renamed `f`, less the comments and tests that would give answers away."""
+    tree = checked(source, entry_point)
+    nodes = list(ast.walk(tree))
+    if sum(isinstance(node, _FUNCTIONS) for node in nodes) != 1:
+        raise Rejected("has more than one def")
+    names = [(node, field) for node in nodes for field in ("id", "arg") if isinstance(node, ast.Name | ast.arg)]
+    taken = {getattr(node, field, None) for node, field in names}
+    spare = next(name for count in range(1, len(taken) + 2) if (name := "f" + "_" * count) not in taken)
+    renamed = {"f": spare, entry_point: "f"}
+    for named, field in names:
+        if (old := getattr(named, field, "")) in renamed:
+            setattr(named, field, renamed[old])
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef):
+            node.name = "f"
+            node.body = (node.body[1:] or [ast.Pass()]) if ast.get_docstring(node) is not None else node.body
+    tree.body = [node for node in tree.body if not _is_trial(node)]
+    try:
+        return ast.unparse(tree)
+    except (RecursionError, ValueError) as error:
+        raise Rejected("does not parse") from error
+
+
+def _is_trial(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.If):
+        return any(getattr(node, "id", "") == "__name__" for node in ast.walk(statement.test))
+    return isinstance(statement, ast.Assert | ast.Expr)
+
+
+def imports_of(program: str) -> list[str]:
+    statements = getattr(literals.parse(program), "body", [])
+    return [ast.unparse(node) for node in statements if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
+def triples_of(sandbox: Sandbox, program: str, inputs: Sequence[str], seconds: float) -> list[Triple | str]:
+    """For each input a triple, or the reason that it gives none.
+
+    The second call has a process to itself, with another hash seed. That shows up a result which depends on earlier
+    calls or on the order of a set.
+    """
+    outputs = [_output(outcome) for outcome in sandbox.call(program, "f", inputs, seconds)]
+    for number, (text, first) in enumerate(zip(inputs, outputs, strict=True)):
+        if first[0] and _output(sandbox.call(program, "f", [text], seconds, second_hash_seed=True)[0]) != first:
+            outputs[number] = None, "is not deterministic"
+    pairs = zip(inputs, outputs, strict=True)
+    return [reason if output is None else Triple(program, text, output) for text, (output, reason) in pairs]
+
+
+def _output(outcome: Outcome) -> tuple[str | None, str]:
+    if outcome.failure:
+        return None, "times out" if outcome.failure == TIMEOUT else "raises an error"
+    if len(outcome.encoded) > _LONGEST_OUTPUT:
+        return None, "returns too much"
+    if (value := outcome.value) is None:
+        return None, "returns None"
+    return literals.literal_of(value), "returns no literal"

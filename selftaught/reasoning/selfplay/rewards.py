@@ -1,0 +1,139 @@
+"""Rewards, which come from running programs and from the prompt alone: +1 right, −0.5 wrong, −1 malformed."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+from selftaught.reasoning.code import literals
+from selftaught.reasoning.code.problems import Asserts
+from selftaught.reasoning.code.sandbox import Outcome
+from selftaught.reasoning.code.sandbox.pool import TIMEOUT
+from selftaught.reasoning.code.scoring import first_failure
+from selftaught.reasoning.selfplay import programs
+from selftaught.reasoning.selfplay.styles import Reading
+from selftaught.reasoning.selfplay.tasks import Task
+from selftaught.reasoning.selfplay.workbench import Asked, Workbench
+
+RIGHT, WRONG, MALFORMED = 1.0, -0.5, -1.0
+_ERROR = "<error>"
+
+
+class Grade(NamedTuple):
+    reward: float
+    note: str
+    right: bool = False
+    outputs: tuple[str | None, ...] = ()
+    """Of a solution, on its task's inputs."""
+
+
+def grade(
+    bench: Workbench, asked: Sequence[Asked], agreement_weight: float = 0.0, partial_credit: bool = False
+) -> list[list[Grade]]:
+    """For tasks that the model solves; `proposals` grades those that it invents."""
+
+    def examine(job: tuple[Task, Reading | None]) -> Grade:
+        task, reading = job
+        if flaw := flaw_of(task, reading):
+            return Grade(MALFORMED, flaw)
+        assert reading is not None
+        if task.kind == "solve":
+            return _solution(bench, task, reading.text, agreement_weight > 0)
+        if task.kind == "induction":
+            return _induction(bench, task, reading.text, partial_credit)
+        if task.kind == "deduction":
+            return _verdict(None if literals.value_of(reading.text) == literals.value_of(task.output) else "wrong")
+        [outcome] = bench.sandbox.call(task.program, "f", reading.inputs[:1], bench.seconds)
+        return _verdict(_difference(outcome, task.output))
+
+    flat = iter(bench.run(examine, [(each.task, answer.reading) for each in asked for answer in each.answers]))
+    groups = [[next(flat) for _ in each.answers] for each in asked]
+    return [
+        _with_agreement(group, agreement_weight, bool(each.task.problem.examples)) if each.task.problem else group
+        for each, group in zip(asked, groups, strict=True)
+    ]
+
+
+def flaw_of(task: Task, reading: Reading | None) -> str | None:
+    """What makes an answer malformed. A solver's program is held to the same bans as any other."""
+    if reading is None:
+        return "malformed"
+    try:
+        if task.kind in ("solve", "induction"):
+            programs.checked(reading.text, task.problem.entry_point if task.problem else "f")
+    except programs.Rejected as reason:
+        return str(reason)
+    return None
+
+
+def _verdict(failure: str | None) -> Grade:
+    return Grade(WRONG, failure) if failure else Grade(RIGHT, "right", True)
+
+
+def _difference(outcome: Outcome, output: str) -> str | None:
+    return outcome.failure or (None if outcome.value == literals.value_of(output) else "wrong")
+
+
+def _induction(bench: Workbench, task: Task, program: str, partial_credit: bool) -> Grade:
+    pairs = list(dict.fromkeys(task.hidden))
+    failures = []
+    with closing(bench.sandbox.stream(program, "f", [each for each, _ in pairs], [bench.seconds] * len(pairs))) as runs:
+        for outcome, (_, output) in zip(runs, pairs, strict=False):
+            failures.append(_difference(outcome, output))
+            if failures[-1] and not partial_credit:
+                break
+    verdict, passed = _verdict(next(filter(None, failures), None)), failures.count(None)
+    return verdict._replace(reward=passed / len(pairs)) if partial_credit and passed else verdict
+
+
+def _solution(bench: Workbench, task: Task, program: str, compared: bool) -> Grade:
+    problem = task.problem
+    assert problem is not None
+    if problem.examples:
+        _, failure = first_failure(bench.sandbox, problem, program, Asserts(problem.examples), bench.seconds)
+        if failure:
+            return Grade(WRONG, "fails an example" if failure.startswith("AssertionError") else failure)
+    inputs = task.inputs if compared else ()
+    outcomes = bench.sandbox.call(program, problem.entry_point, inputs, bench.seconds) if inputs else []
+    return Grade(RIGHT, "passes the examples", True, tuple(map(_vote, outcomes)))
+
+
+def _vote(outcome: Outcome) -> str | None:
+    """An error is an answer too, since a made-up input may well be invalid. A time-out agrees with nothing."""
+    if outcome.failure:
+        return None if outcome.failure == TIMEOUT else _ERROR
+    if len(outcome.encoded) > literals.TEXT_LIMIT:
+        return None
+    value = outcome.value
+    return f"{value:.9g}" if isinstance(value, float) else literals.literal_of(value)
+
+
+def _with_agreement(group: list[Grade], weight: float, has_examples: bool) -> list[Grade]:
+    """Among the samples that pass the examples, reward those that give the commonest output on each input.
+
+    A program that returns the same for every input has no vote: `return True` passes half of all single examples.
+    Without examples, agreement is the whole reward, and it takes two to agree.
+    """
+    passing = [each.outputs for each in group if each.right]
+    if has_examples and not (passing and len(passing[0]) > 1):
+        return group
+    voters = [outputs for outputs in passing if len(set(outputs) - {None, _ERROR}) > 1]
+    winners = []
+    for column in zip(*voters, strict=True):
+        votes = Counter(filter(None, column))
+        most = max([*votes.values(), 1 if has_examples else 2])
+        winners.append({output for output, count in votes.items() if count == most})
+
+    def regraded(grade: Grade) -> Grade:
+        share = sum(output in best for output, best in zip(grade.outputs, winners, strict=False)) / max(1, len(winners))
+        if has_examples:
+            return grade._replace(reward=RIGHT - weight * (1 - share), note=f"{grade.note}; agreement {share:.2f}")
+        return Grade(WRONG + (RIGHT - WRONG) * share, f"agreement {share:.2f}", share == 1)
+
+    return [regraded(each) if each.right else each for each in group]
+
+
+def grade_form(asked: Sequence[Asked]) -> list[list[Grade]]:
+    """The control: any well-formed answer counts as right."""
+    flaws = [[flaw_of(each.task, answer.reading) for answer in each.answers] for each in asked]
+    return [[Grade(MALFORMED, flaw) if flaw else Grade(RIGHT, "well-formed", True) for flaw in each] for each in flaws]

@@ -1,0 +1,63 @@
+"""What the model is asked to do."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from selftaught.errors import UserError, require_at_least
+from selftaught.reasoning.code.problems import Problem
+
+Pairs = tuple[tuple[str, str], ...]
+REASONING = ("induction", "deduction", "abduction")
+PROPOSE = "propose_"
+
+
+@dataclass(frozen=True)
+class Task:
+    """Inputs are the text of argument lists, and outputs are literals."""
+
+    kind: str
+    """`solve`, one of `REASONING` with or without `PROPOSE` before it, or the unrewarded `input` or `hint`."""
+    program: str = ""
+    input: str = ""
+    output: str = ""
+    given: Pairs = ()
+    """Induction's visible inputs and outputs; for a proposer, earlier programs and their inputs."""
+    hidden: Pairs = ()
+    hint: str = ""
+    problem: Problem | None = None
+    inputs: tuple[str, ...] = ()
+    """For `solve`, those on which samples are compared; for `input`, those known so far."""
+    message: str | None = None
+    """The wording of a task that was read from a file."""
+
+    def state(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Task":
+        problem: Any = state["problem"] and Problem(**state["problem"])
+        return cls(**state | {"problem": problem})
+
+
+@dataclass
+class TaskCounts:
+    """What a round trains on.
+
+    Args:
+        solve: How many times each target problem is posed.
+        induction: The most tasks in which a program is written from inputs and outputs. Null takes all.
+        deduction: The most in which an output is predicted.
+        abduction: The most in which an input is found.
+        propose: How many tasks of each of those three types the model is asked to invent.
+    """
+
+    solve: int = 1
+    induction: int | None = None
+    deduction: int | None = None
+    abduction: int | None = None
+    propose: int = 0
+
+    def __post_init__(self) -> None:
+        require_at_least(0, **{f"tasks.{name}": count for name, count in asdict(self).items()})
+        if all(count == 0 for count in asdict(self).values()):
+            raise UserError("Every count in tasks is 0, so there is nothing to train on.")

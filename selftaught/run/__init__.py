@@ -1,0 +1,1 @@
+"""What a run directory holds: checkpoints, settings, metrics and trackers. Also SLURM, and Lightning's loop."""
