@@ -1,20 +1,14 @@
 """Lightning modules for models that choose or make their own training data.
 
-Importing this package registers its Gymnasium environments, and loads no torch, so that it stays quick.
+Importing this package registers its Gymnasium environments, and loads no torch, so that it stays quick. Its names
+are listed in `__init__.pyi`, and load when first used.
 """
 
-from typing import TYPE_CHECKING, Any
-
 import gymnasium
-
-from selftaught.errors import DivergenceError, UserError
-from selftaught.run.exhibits import Table
-
-if TYPE_CHECKING:
-    from selftaught.callbacks.run_directory import RunDirectory
+import lazy_loader
 
 __version__ = "0.1.0"
-__all__ = ["DivergenceError", "RunDirectory", "Table", "UserError"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 gymnasium.register(
     "selftaught/BlockBlast-v0",
@@ -23,11 +17,3 @@ gymnasium.register(
 )
 gymnasium.register("selftaught/LoopUnroll-v0", entry_point="selftaught.unroll.env:LoopUnroll")
 gymnasium.register("selftaught/Doors-v0", entry_point="selftaught.rl.doors:Doors")
-
-
-def __getattr__(name: str) -> Any:
-    if name == "RunDirectory":
-        from selftaught.callbacks.run_directory import RunDirectory
-
-        return RunDirectory
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,22 +3,6 @@
 The names load when first used, so that scoring starts without torch.
 """
 
-import importlib
-from typing import Any
+import lazy_loader
 
-_HOMES = {
-    "Batched": "policy.generation",
-    "Completion": "policy.generation",
-    "Generator": "policy.generation",
-    "Lora": "policy.model",
-    "Request": "policy.generation",
-    "Sandbox": "code.sandbox",
-    "TaskCounts": "selfplay.tasks",
-}
-__all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,6 @@
+from .callbacks.run_directory import RunDirectory as RunDirectory
+from .errors import DivergenceError as DivergenceError
+from .errors import UserError as UserError
+from .run.exhibits import Table as Table
+
+__version__: str
