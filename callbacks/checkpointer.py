@@ -57,7 +57,8 @@ class Checkpointer(Checkpoint):
         data = trainer.datamodule  # type: ignore[attr-defined]
         self._milestones = data if isinstance(data, HasMilestones) else None
         if trainer.is_global_zero:
-            self.folder.rewind(trainer.global_step, Path(trainer.ckpt_path) if trainer.ckpt_path else None)
+            source = Path(trainer.ckpt_path) if trainer.ckpt_path else None
+            self.folder.rewind(trainer.global_step, source, self._milestones.MILESTONES if self._milestones else None)
             self.metrics.rewind(self._restored_row)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:

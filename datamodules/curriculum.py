@@ -54,6 +54,7 @@ class Curriculum(Experience):
         prompt: The text that `predict` continues. Empty starts a new document.
     """
 
+    BATCH = TextBatch
     CHANGEABLE = ("corpus", "validation_tokens", "test_tokens", "accept_changes", "prompt")
     """Settings that may differ when a run resumes. The library may move, because its text is compared."""
     PATHS = ("corpus", "tokenizer", "sampler.start_from")

@@ -46,6 +46,7 @@ class MetaTasks(Experience):
         adapted_to: The folder in which `predict` leaves the adapted policies. Null is `adapted` in the run directory.
     """
 
+    BATCH = Targets
     CHANGEABLE: tuple[str, ...] = (
         *("validation_tasks", "test_tasks", "adapt_steps", "eval_episodes", "eval_max_steps", "adapted_to"),
     )

@@ -55,6 +55,7 @@ class Rollouts(Experience):
         record_to: The GIF that `predict` writes. Null is `episode.gif` in the run directory.
     """
 
+    BATCH = Minibatch
     CHANGEABLE = ("workers", "eval_episodes", "eval_max_steps", "record_steps", "record_to")
 
     def __init__(

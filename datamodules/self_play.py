@@ -73,6 +73,7 @@ class SelfPlay(Experience):
         debug: Print every prompt and answer.
     """
 
+    BATCH, MILESTONES = AnswerBatch, "round-*.ckpt"
     CHANGEABLE = (
         *("problems", "tasks_from"),  # these may move; the checkpoint knows what they must hold
         *("sandbox", "sandbox.workers", "sandbox.unsafe_no_isolation", "keep_every_n_rounds", "debug"),

@@ -10,10 +10,9 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import LightningModule
 from torch import nn
 
-from selftaught.errors import UserError, require_at_least, require_betas, require_fraction
+from selftaught.errors import require_at_least, require_betas, require_fraction
 from selftaught.language.batches import IGNORED, TextBatch, TextSource
 from selftaught.language.export import export_network
 from selftaught.language.generation import continue_text
@@ -21,16 +20,15 @@ from selftaught.language.metrics import HeldOutLoss
 from selftaught.language.networks.base import Architecture, Network, Output
 from selftaught.language.networks.decoder import Decoder
 from selftaught.language.tokenizer import Tokenizer, require_same_tokenizer, tokenizer_from_files
+from selftaught.lightning_modules.base import Learner
 from selftaught.run import checkpoints, loop
 from selftaught.run.exhibits import Exhibit, Table
 from selftaught.strategies import shards
-from selftaught.strategies.base import in_step, require_supported
+from selftaught.strategies.base import in_step
 from selftaught.strategies.muon import Muon
 
-CHECKPOINT_KEY = "language"
 
-
-class LanguageModel(LightningModule):
+class LanguageModel(Learner):
     """A causal language model that tells its DataModule how each sequence went.
 
     Args:
@@ -48,19 +46,15 @@ class LanguageModel(LightningModule):
         top_k: Sample among this many of the likeliest tokens. Null keeps all.
     """
 
+    CHECKPOINT_KEY, NETWORK, BATCH, FED_BY = "language", "network", TextBatch, "Curriculum"
     CHANGEABLE = (
-        "init_from",
-        "network.name",
-        "max_new_tokens",
-        "temperature",
-        "top_k",
-        "network.exit_threshold",
-        "network.gradient_checkpointing",
+        *Learner.CHANGEABLE,
+        *("max_new_tokens", "temperature", "top_k", "network.exit_threshold", "network.gradient_checkpointing"),
+        "network.name",  # it may move, since the checkpoint has the weights
     )
-    """Settings that may differ when a run resumes. The first two may move, since the checkpoint has the weights."""
-    PATHS = ("init_from", "network.name")
-    """Settings that a run's config stores as absolute paths, where they name something on disk."""
+    PATHS = (*Learner.PATHS, "network.name")
 
+    source: TextSource
     network: Network
     tokenizer: Tokenizer
     context: int
@@ -79,7 +73,7 @@ class LanguageModel(LightningModule):
         temperature: float = 0.8,
         top_k: int | None = 40,
     ) -> None:
-        super().__init__()
+        super().__init__(init_from)
         require_at_least(0, lr=lr, weight_decay=weight_decay, warmup_steps=warmup_steps, temperature=temperature)
         require_at_least(1, max_new_tokens=max_new_tokens, top_k=top_k)
         require_fraction(decay_fraction=decay_fraction)
@@ -91,11 +85,9 @@ class LanguageModel(LightningModule):
         self.betas = betas
         self.warmup_steps = warmup_steps
         self.decay_fraction = decay_fraction
-        self.init_from = init_from
         self.max_new_tokens = max_new_tokens
         self.temperature = temperature
         self.top_k = top_k
-        self._step_losses: list[torch.Tensor] = []
 
     def forward(self, tokens: torch.Tensor) -> Output:
         return self.network(tokens)
@@ -106,20 +98,12 @@ class LanguageModel(LightningModule):
         row_losses = _token_losses(output.logits, batch.targets).mean(dim=1)
         loss = row_losses.mean()
         self.source.feed_back(row_losses.detach())
-        self._log_step(loss.detach(), output)
+        if row := self._log_step({"train/loss": loss} | {f"network/{k}": v for k, v in output.statistics.items()}):
+            perplexity = float(torch.tensor(row["train/loss"]).exp())
+            lr = self.trainer.optimizers[0].param_groups[0]["lr"]
+            loop.log_row(self.trainer, {"train/perplexity": perplexity, "train/lr": lr})
+            self.trainer.progress_bar_metrics["train/loss"] = row["train/loss"]
         return loss if output.auxiliary_loss is None else loss + output.auxiliary_loss
-
-    def _log_step(self, loss: torch.Tensor, output: Output) -> None:
-        self._step_losses.append(loss)
-        if not loop.ends_step(self.trainer):
-            return
-        losses, self._step_losses = self._step_losses, []
-        if loop.step_is_logged(self.trainer):
-            mean = loop.gather(self.trainer, torch.stack(losses)).mean()
-            self.log("train/loss", mean, prog_bar=True)
-            self.log("train/perplexity", mean.exp())
-            self.log("train/lr", self.trainer.optimizers[0].param_groups[0]["lr"])
-            self.log_dict({f"network/{name}": value for name, value in output.statistics.items()}, sync_dist=True)
 
     def configure_optimizers(self) -> Any:
         embeddings = {id(each.weight) for each in self.network.modules() if isinstance(each, nn.Embedding)}
@@ -152,11 +136,7 @@ class LanguageModel(LightningModule):
             # The metric has already summed over ranks.
             self.log(f"{stage}/{name}", value, prog_bar=name == "loss", sync_dist=True, reduce_fx="max")
 
-    on_test_epoch_start, test_step, on_test_epoch_end = (
-        on_validation_epoch_start,
-        validation_step,
-        on_validation_epoch_end,
-    )
+    on_test_epoch_start, on_test_epoch_end = on_validation_epoch_start, on_validation_epoch_end
 
     def _row_sums(self, batch: TextBatch) -> torch.Tensor:
         return _token_losses(self.network(batch.inputs).logits, batch.targets).sum(dim=1)
@@ -208,50 +188,37 @@ class LanguageModel(LightningModule):
         shards.require_whole(self)
         export_network(self.network, self.tokenizer, Path(folder))
 
-    @property
-    def source(self) -> TextSource:
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if not hasattr(data, "feed_back"):
-            raise UserError("LanguageModel needs a DataModule such as Curriculum, which gives it a tokenizer.")
-        return data
-
     def own_tokenizer(self) -> Tokenizer | None:
         if hasattr(self, "tokenizer"):
             return self.tokenizer
         if self.init_from is None:
             return self.architecture.own_tokenizer()
-        return _tokenizer_in(checkpoints.load(checkpoints.locate(self.init_from)))
+        return self._tokenizer_in(checkpoints.load(checkpoints.locate(self.init_from)))
 
     def layers_to_shard(self) -> list[nn.Module]:
         return shards.layers_of(self)
 
     def setup(self, stage: str) -> None:
-        require_supported(self.trainer)
-        if hasattr(self, "network"):
+        super().setup(stage)
+        if self._built:
             require_same_tokenizer(self.source.tokenizer, self.tokenizer, "the model")
         self.tokenizer, self.context = self.source.tokenizer, self.source.context
 
-    def configure_model(self) -> None:
-        if hasattr(self, "network") or not hasattr(self, "tokenizer"):
-            return
+    def _build(self, saved: dict[str, Any] | None) -> None:
+        if saved is not None:
+            self.tokenizer, self.context = tokenizer_from_files(saved["tokenizer"]), saved["context"]
         self.network = self.architecture.build(self.tokenizer, self.context)
-        if self.init_from is not None and not self.source.has_checkpoint:
-            weights = checkpoints.load(checkpoints.locate(self.init_from))["state_dict"]
-            shards.require_fit(self, weights, f"init_from ({self.init_from})")
-            self.load_state_dict(weights)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.header(checkpoint)
-        checkpoint[CHECKPOINT_KEY] = {"tokenizer": self.tokenizer.files, "context": self.context}
+    def _essentials(self) -> dict[str, Any]:
+        return {"tokenizer": self.tokenizer.files, "context": self.context}
+
+    def _tokenizer_in(self, checkpoint: dict[str, Any]) -> Tokenizer:
+        return tokenizer_from_files(checkpoints.section(checkpoint, self.CHECKPOINT_KEY, "LanguageModel")["tokenizer"])
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = _tokenizer_in(checkpoint)
-        if hasattr(self, "network"):
-            require_same_tokenizer(self.tokenizer, saved, "the checkpoint")
-        else:
-            self.tokenizer, self.context = saved, checkpoint[CHECKPOINT_KEY]["context"]
-            self.network = self.architecture.build(saved, self.context)
-        shards.require_fit(self, checkpoint["state_dict"], "The checkpoint")
+        if self._built:
+            require_same_tokenizer(self.tokenizer, self._tokenizer_in(checkpoint), "the checkpoint")
+        super().on_load_checkpoint(checkpoint)
 
 
 def _token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -263,7 +230,3 @@ def _rate(step: int, warmup: int, decay: float, total: int | None) -> float:
     rising = (step + 1) / warmup if warmup else math.inf
     falling = (total - step) / (decay * total) if total and decay else math.inf
     return max(0.0, min(1.0, rising, falling))
-
-
-def _tokenizer_in(checkpoint: dict[str, Any]) -> Tokenizer:
-    return tokenizer_from_files(checkpoints.section(checkpoint, CHECKPOINT_KEY, "LanguageModel")["tokenizer"])

@@ -1,28 +1,22 @@
-"""What PPO and Reptile share: a policy that is built for a DataModule's spaces, and stored with them."""
+"""The base of modules that train a Gymnasium policy, which is built for a DataModule's spaces and stored with them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 
 from selftaught.errors import UserError, require_at_least, require_fraction
+from selftaught.lightning_modules.base import Learner
 from selftaught.rl import spaces
 from selftaught.rl.networks import MLP, Architecture
 from selftaught.rl.policy import Policy
 from selftaught.run import checkpoints
-from selftaught.strategies import shards
-from selftaught.strategies.base import require_supported
-
-_KEYS = ("ppo", "reptile")
 
 
-class PolicyModule(LightningModule):
-    CHECKPOINT_KEY: ClassVar[str]
-    CHANGEABLE = ("init_from", "network.search_width", "network.search_finalists")
-    PATHS = ("init_from",)
+class PolicyModule(Learner):
+    CHANGEABLE = (*Learner.CHANGEABLE, "network.search_width", "network.search_finalists")
     EXPORT_NAME = "policy.zip"
 
     policy: Policy
@@ -35,14 +29,13 @@ class PolicyModule(LightningModule):
         normalize_observations: bool,
         init_from: str | None,
     ) -> None:
-        super().__init__()
+        super().__init__(init_from)
         require_at_least(0, lr=lr)
         require_fraction(final_lr_ratio=final_lr_ratio)
         self.lr = lr
         self.final_lr_ratio = final_lr_ratio
         self.architecture = network or MLP()
         self.normalize_observations = normalize_observations
-        self.init_from = init_from
 
     def _set_rate(self, budget_spent: float) -> float:
         """A budget may be in environment steps, which a scheduler's count of optimiser steps cannot follow."""
@@ -66,42 +59,26 @@ class PolicyModule(LightningModule):
             raise UserError(f"{path} already exists. Remove it, or export to another file.")
         write_archive(self.policy, Path(path))
 
-    @property
-    def source(self) -> Any:
-        return self.trainer.datamodule  # type: ignore[attr-defined]
+    def _build(self, saved: dict[str, Any] | None) -> None:
+        if saved is None:
+            observations, actions = self.source.observation_space, self.source.action_space
+        else:
+            observations, actions = spaces.restore(saved["observations"]), spaces.restore(saved["actions"])
+        self.policy = Policy(self.architecture, observations, actions, self.normalize_observations)
 
-    def configure_model(self) -> None:
-        if hasattr(self, "policy") or self._trainer is None:
-            return
-        require_supported(self.trainer)
-        source = self.source
-        self.policy = Policy(
-            self.architecture, source.observation_space, source.action_space, self.normalize_observations
-        )
-        if self.init_from is not None and not source.has_checkpoint:
-            weights = self._starting_weights(Path(self.init_from).expanduser())
-            # Statistics that the source lacks start afresh.
-            weights = {k: v for k, v in self.state_dict().items() if k.startswith("policy.normalisers")} | weights
-            shards.require_fit(self, weights, f"init_from ({self.init_from})")
-            self.load_state_dict(weights)
+    def _essentials(self) -> dict[str, Any]:
+        both = {"observations": self.policy.observation_space, "actions": self.policy.action_space}
+        return {name: spaces.describe(space) for name, space in both.items()}
 
     def _starting_weights(self, path: Path) -> dict[str, torch.Tensor]:
         if path.suffix == ".zip":
             from selftaught.rl.archives import read_weights
 
-            return {f"policy.{name}": value for name, value in read_weights(path, self.policy).items()}
-        checkpoint = checkpoints.load(checkpoints.locate(path))
-        checkpoints.section(checkpoint, next((key for key in _KEYS if key in checkpoint), ""), "PPO or Reptile")
-        return checkpoint["state_dict"]
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.header(checkpoint)
-        both = {"observations": self.policy.observation_space, "actions": self.policy.action_space}
-        checkpoint[self.CHECKPOINT_KEY] = {name: spaces.describe(space) for name, space in both.items()}
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoints.section(checkpoint, self.CHECKPOINT_KEY, type(self).__name__)
-        if not hasattr(self, "policy"):
-            observations, actions = spaces.restore(saved["observations"]), spaces.restore(saved["actions"])
-            self.policy = Policy(self.architecture, observations, actions, self.normalize_observations)
-        shards.require_fit(self, checkpoint["state_dict"], "The checkpoint")
+            weights = {f"policy.{name}": value for name, value in read_weights(path, self.policy).items()}
+        else:  # of any module that trains such a policy
+            checkpoint = checkpoints.load(checkpoints.locate(path))
+            keys = (key for key, part in checkpoint.items() if isinstance(part, dict) and "observations" in part)
+            checkpoints.section(checkpoint, next(keys, ""), "a module that trains a Gymnasium policy")
+            weights = checkpoint["state_dict"]
+        # Statistics that the source lacks start afresh.
+        return {k: v for k, v in self.state_dict().items() if k.startswith("policy.normalisers")} | weights

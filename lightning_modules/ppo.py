@@ -6,13 +6,11 @@ by default, over all ranks; and the minibatch that passes the KL limit is still 
 
 import torch
 
-from selftaught.errors import UserError
 from selftaught.lightning_modules.policy_module import PolicyModule
 from selftaught.rl.evaluation import Episodes
 from selftaught.rl.networks import Architecture
 from selftaught.rl.objective import Minibatch, Objective
 from selftaught.rl.protocols import RolloutSource
-from selftaught.rl.recording import Recording
 from selftaught.run import loop
 
 
@@ -32,7 +30,7 @@ class PPO(PolicyModule):
         init_from: A checkpoint, a run directory or a Stable-Baselines3 `.zip`, whose weights start a new run.
     """
 
-    CHECKPOINT_KEY = "ppo"
+    CHECKPOINT_KEY, BATCH, FED_BY = "ppo", Minibatch, "Rollouts"
 
     def __init__(
         self,
@@ -56,9 +54,7 @@ class PPO(PolicyModule):
         loss = self.objective(self.policy, batch)
         source.feed_back(None if source.target_kl is None else loss.approx_kl)
         if loop.ends_step(trainer) and loop.step_is_logged(trainer):
-            diagnostics = self.objective.diagnostics(loss)
-            means = loop.gather(trainer, torch.stack(list(diagnostics.values()))).mean(0).tolist()
-            loop.log_row(trainer, {f"train/{name}": mean for name, mean in zip(diagnostics, means, strict=True)})
+            self._log_step({f"train/{name}": value for name, value in self.objective.diagnostics(loss).items()})
             loop.log_row(trainer, {"train/lr": lr})
         return loss.total
 
@@ -66,15 +62,5 @@ class PPO(PolicyModule):
         fused = loop.can_fuse_optimizer(self.trainer)
         return torch.optim.Adam(self.policy.parameters(), self.lr, eps=1e-5, fused=fused)
 
-    def setup(self, stage: str) -> None:
-        if not hasattr(self.trainer.datamodule, "feed_back"):  # type: ignore[attr-defined]
-            raise UserError("PPO needs a DataModule such as Rollouts, which gives it minibatches of a rollout.")
-
     def validation_step(self, batch: Episodes, batch_idx: int) -> None:
         loop.log_results(self, batch.summary())
-
-    def test_step(self, batch: Episodes, batch_idx: int) -> None:
-        self.validation_step(batch, batch_idx)
-
-    def predict_step(self, batch: Recording, batch_idx: int) -> str:
-        return str(batch)

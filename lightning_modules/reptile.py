@@ -29,7 +29,7 @@ class Reptile(PolicyModule):
         init_from: A PPO or Reptile checkpoint, a run directory or a Stable-Baselines3 `.zip`, to start a new run from.
     """
 
-    CHECKPOINT_KEY = "reptile"
+    CHECKPOINT_KEY, BATCH, FED_BY = "reptile", Targets, "MetaTasks"
 
     def __init__(
         self,
@@ -59,8 +59,7 @@ class Reptile(PolicyModule):
         return torch.optim.SGD(self.policy.parameters(), self.lr)
 
     def setup(self, stage: str) -> None:
-        if not hasattr(self.trainer.datamodule, "tasks_of"):  # type: ignore[attr-defined]
-            raise UserError("Reptile needs a DataModule such as MetaTasks, which gives it adapted weights.")
+        super().setup(stage)
         if stage == "fit" and self.trainer.gradient_clip_val:
             raise UserError(
                 "The Trainer's gradient_clip_val would shorten Reptile's outer step. Leave it unset; the inner loop "
@@ -68,12 +67,3 @@ class Reptile(PolicyModule):
             )
         if stage == "fit" and self.final_lr_ratio != 1 and self.source.total_steps is None:
             raise UserError("A decaying outer step needs total_steps, as its horizon.")
-
-    def validation_step(self, batch: dict[str, float], batch_idx: int) -> None:
-        loop.log_results(self, batch)
-
-    def test_step(self, batch: dict[str, float], batch_idx: int) -> None:
-        self.validation_step(batch, batch_idx)
-
-    def predict_step(self, batch: str, batch_idx: int) -> str:
-        return batch

@@ -13,28 +13,27 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from selftaught.errors import UserError, require_at_least, require_betas, require_fraction
+from selftaught.errors import require_at_least, require_betas, require_fraction
 from selftaught.files import hub
 from selftaught.files.storage import new_folder
+from selftaught.lightning_modules.base import Learner
 from selftaught.reasoning.policy import advantages
 from selftaught.reasoning.policy.advantages import Rewarded
 from selftaught.reasoning.policy.generation import Batched, Completion, Generator, Request
 from selftaught.reasoning.policy.model import Lora, Policy
 from selftaught.reasoning.policy.objective import AnswerBatch, Group, Objective
 from selftaught.reasoning.policy.protocols import AnswerSource
-from selftaught.run import checkpoints, loop
+from selftaught.run import loop
 from selftaught.strategies import shards
-from selftaught.strategies.base import in_step, require_supported, splits_layers
+from selftaught.strategies.base import in_step, splits_layers
 
-CHECKPOINT_KEY = "rlvr"
 _ESTIMATORS = {"reinforce++": advantages.task_relative, "grpo": advantages.grpo, "rloo": advantages.rloo}
 _IDLE = Group([1], [[1]], torch.zeros(1), torch.zeros(1), torch.zeros(1))
 
 
-class RLVR(LightningModule):
+class RLVR(Learner):
     """A language model that learns from the rewards of its own answers. Clip gradients with the Trainer.
 
     Args:
@@ -60,9 +59,11 @@ class RLVR(LightningModule):
         init_from: A checkpoint or a run directory, whose weights start a new run.
     """
 
-    CHANGEABLE = ("init_from", "name", "gradient_checkpointing", "generator", "generator.prompts")
-    PATHS = ("init_from", "name")
+    CHECKPOINT_KEY, BATCH, FED_BY = "rlvr", AnswerBatch, "SelfPlay"
+    CHANGEABLE = (*Learner.CHANGEABLE, "name", "gradient_checkpointing", "generator", "generator.prompts")
+    PATHS = (*Learner.PATHS, "name")
 
+    source: AnswerSource
     policy: Policy
 
     def __init__(
@@ -86,11 +87,10 @@ class RLVR(LightningModule):
         generator: Generator | None = None,
         init_from: str | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(init_from)
         require_at_least(0, lr=lr, weight_decay=weight_decay)
         require_fraction(gae_lambda=gae_lambda)
         require_betas(betas)
-        self._build = lambda: Policy(name, revision, lora, estimator == "ppo", gradient_checkpointing, share_prefixes)
         self.name = name
         self.revision = revision
         self.lora = lora
@@ -102,10 +102,10 @@ class RLVR(LightningModule):
             clip_low, clip_high, dual_clip, entropy_coefficient, kl_coefficient, value_coefficient
         )
         self.gae_lambda = gae_lambda
+        self.gradient_checkpointing = gradient_checkpointing
+        self.share_prefixes = share_prefixes
         self.generator = generator or Batched()
-        self.init_from = init_from
         self.reference: Policy | None = None
-        self._step_sums: list[Tensor] = []
         self._step_is_empty = False
 
     def training_step(self, batch: AnswerBatch, batch_idx: int) -> Tensor:
@@ -119,7 +119,7 @@ class RLVR(LightningModule):
         shares = {name: total * weight for name, total in self.objective(scores, groups, reference).items()}
 
         self._step_is_empty = not batch.step_tokens
-        self._log_step(shares)
+        self._log_step({f"train/{name}": share for name, share in shares.items()}, add_up=True)
         self.source.feed_back()
         # Lightning averages over a step's batches and ranks, whose shares should add up.
         return shares["loss"] * trainer.accumulate_grad_batches * trainer.world_size
@@ -130,15 +130,6 @@ class RLVR(LightningModule):
             return self.reference(sequences, temperature).log_probs
         with self.policy.without_adapters():
             return self.policy(sequences, temperature).log_probs
-
-    def _log_step(self, shares: dict[str, Tensor]) -> None:
-        self._step_sums.append(torch.stack(list(shares.values())).detach())
-        if not loop.ends_step(self.trainer):
-            return
-        sums, self._step_sums = self._step_sums, []
-        if loop.step_is_logged(self.trainer):
-            means = loop.gather(self.trainer, torch.stack(sums)).sum((0, 1)).tolist()
-            loop.log_row(self.trainer, {f"train/{name}": mean for name, mean in zip(shares, means, strict=True)})
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._step_is_empty:  # momentum and weight decay would move the weights all the same
@@ -198,15 +189,6 @@ class RLVR(LightningModule):
         parts = loop.gather_objects(self.trainer, values)
         return [parts[place % ranks][place] for place in range(len(rollout))]
 
-    def validation_step(self, batch: dict[str, float], batch_idx: int) -> None:
-        loop.log_results(self, batch)
-
-    def test_step(self, batch: dict[str, float], batch_idx: int) -> None:
-        self.validation_step(batch, batch_idx)
-
-    def predict_step(self, batch: str, batch_idx: int) -> str:
-        return batch
-
     def download(self) -> None:
         hub.download(self.name, self.revision)
         hub.from_pretrained("AutoTokenizer", self.name, revision=self.revision)
@@ -217,41 +199,32 @@ class RLVR(LightningModule):
         with new_folder(Path(folder)) as staging:
             self.policy.save(staging)
 
-    @property
-    def source(self) -> AnswerSource:
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if not hasattr(data, "feed_back"):
-            raise UserError("RLVR needs a DataModule such as SelfPlay, which gives it tasks and rewards.")
-        return data
-
     def layers_to_shard(self) -> list[nn.Module]:
         return shards.layers_of(self)
 
-    def setup(self, stage: str) -> None:
-        require_supported(self.trainer)
-
-    def configure_model(self) -> None:
-        if hasattr(self, "policy"):
-            return
-        self.policy = self._build()
+    def _build(self, saved: dict[str, Any] | None) -> None:
+        options = (self.estimator == "ppo", self.gradient_checkpointing, self.share_prefixes)
+        self.policy = Policy(self.name, self.revision, self.lora, *options)
         if splits_layers(self._trainer):
             self.policy.follow(self.trainer.strategy.broadcast(self.policy.shares_prefixes))
-        if self.init_from is not None and self._trainer is not None and not self.source.has_checkpoint:
-            checkpoint = checkpoints.load(checkpoints.locate(self.init_from))
-            checkpoints.section(checkpoint, CHECKPOINT_KEY, "RLVR")
-            parts = ((*name.split(".", 1), value) for name, value in checkpoint["state_dict"].items())
-            weights = {name: value for owner, name, value in parts if owner == "policy"}
-            shards.require_fit(self.policy, weights := self.policy.renamed(weights), f"init_from ({self.init_from})")
-            self.policy.load_state_dict(weights)
+
+    def _essentials(self) -> dict[str, Any]:
+        return {"architecture": type(self.policy.model).__name__}
+
+    def _starting_weights(self, path: Path) -> dict[str, Tensor]:
+        stored = super()._starting_weights(path).items()
+        own = {name.removeprefix("policy."): value for name, value in stored if name.startswith("policy.")}
+        others = {name: value for name, value in self.state_dict().items() if not name.startswith("policy.")}
+        return others | {f"policy.{name}": value for name, value in self.policy.renamed(own).items()}
+
+    def configure_model(self) -> None:
+        super().configure_model()
+        if not self._built:  # without a Trainer, since this network depends on no DataModule
+            self._build(None)
         # Without its adapters, a model is its own starting point.
-        if self.objective.kl_coefficient and (self.lora is None or self.init_from is not None):
+        if self.objective.kl_coefficient and self.reference is None and (self.lora is None or self.init_from):
             self.reference = copy.deepcopy(self.policy).requires_grad_(False)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.header(checkpoint)
-        checkpoint[CHECKPOINT_KEY] = {"architecture": type(self.policy.model).__name__}
-
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.section(checkpoint, CHECKPOINT_KEY, "RLVR")
         self.configure_model()
-        shards.require_fit(self, checkpoint["state_dict"], "The checkpoint")
+        super().on_load_checkpoint(checkpoint)

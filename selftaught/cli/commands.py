@@ -22,6 +22,7 @@ from selftaught.cli.parser import Parsed
 from selftaught.cli.ranks import is_first_rank, started_with_others
 from selftaught.errors import UserError
 from selftaught.files.storage import cache_root
+from selftaught.lightning_modules.base import Learner
 from selftaught.machine.console import printable
 from selftaught.run import checkpoints
 from selftaught.run.protocols import Budgeted, Downloads
@@ -85,6 +86,8 @@ def _parse(command: str, layers: list[configs.Layer], flags: list[str], run_dir:
 def _prepare(parsed: Parsed, stage: str) -> None:
     """Prepare before ranks start and meet: a mistake is then reported once, and no rendezvous can time out."""
     parsed.trainer.state.fn = TrainerFn(stage)
+    if isinstance(parsed.model, Learner):
+        parsed.model.require_data(parsed.datamodule)
     if isinstance(parsed.trainer.strategy, Sharded):
         parsed.trainer.strategy.require_able(parsed.model, parsed.trainer)
     if parsed.datamodule is not None:

@@ -4,10 +4,10 @@ import difflib
 import inspect
 import pkgutil
 import re
-import sys
 
 from jsonargparse import ArgumentParser
 
+from selftaught.cli.classes import short_names
 from selftaught.errors import did_you_mean
 
 _SCAFFOLDING = re.compile(
@@ -41,8 +41,7 @@ def explain(message: str, parser: ArgumentParser) -> str:
 
 
 def _nearest_class(name: str) -> str:
-    modules = [module for key, module in list(sys.modules.items()) if key.startswith("selftaught")]
-    known = [each for module in modules for each in getattr(module, "__all__", ())]
+    known = short_names()
     return did_you_mean(next((each for each in known if each.lower() == name.lower()), name), known)
 
 

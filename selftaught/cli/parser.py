@@ -11,15 +11,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-# A class must be imported before a config can give its short name.
-import selftaught.blockblast
-import selftaught.callbacks
-import selftaught.datamodules
-import selftaught.language
-import selftaught.lightning_modules
-import selftaught.strategies
-import selftaught.trackers
 from selftaught.callbacks.run_directory import TRAINER_DEFAULTS, RunDirectory
+from selftaught.cli.classes import find_class, short_names
 from selftaught.cli.configs import Layer
 from selftaught.cli.parse_errors import explain
 from selftaught.cli.stacking import as_arguments
@@ -39,9 +32,9 @@ class Parsed(LightningCLI):
         self.command = command
         self.run_dir = run_dir
         self._arguments = as_arguments(layers, flags)
-        for name in selftaught.blockblast.__all__:  # these bring numba with them, so they load only when named
+        for name in short_names():  # some bring heavy libraries with them, so they load only when named
             if any(name in argument for argument in self._arguments):
-                getattr(selftaught.blockblast, name)
+                find_class(name)
         try:
             super().__init__(
                 save_config_callback=None,

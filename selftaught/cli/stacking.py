@@ -1,27 +1,16 @@
 """How config layers and flags combine, where jsonargparse alone would surprise."""
 
 import copy
+import inspect
 from contextlib import suppress
 from typing import Any
 
 import yaml
 
+from selftaught.cli.classes import find_class
 from selftaught.cli.configs import Layer
 
-_ADDITIVE = ("callbacks", "logger")
-_TEXT_FLAGS = (
-    "--data.prompt",
-    "--data.corpus",
-    "--data.env",
-    "--data.record_to",
-    "--data.problems",
-    "--data.programs",
-    "--data.runner",
-    "--data.store",
-    "--data.adapted_to",
-    "--data.tasks_from",
-    "--data.samples_to",
-)
+_ADDITIVE, _PARTS = ("callbacks", "logger"), ("model", "data")
 
 
 def as_arguments(layers: list[Layer], flags: list[str]) -> list[str]:
@@ -43,26 +32,44 @@ def as_arguments(layers: list[Layer], flags: list[str]) -> list[str]:
 
 def _flag(name: str, value: str, classes: dict[str, str]) -> str:
     key = name.removeprefix("--").replace(".init_args", "")
-    if f"--{key}" in _TEXT_FLAGS:  # as a flag, `f(x): # y` would be read as YAML
-        return "--config=" + yaml.safe_dump({"data": {key.removeprefix("data."): value}}, default_style='"')
+    if _takes_text(key, value, classes):  # as a flag, `f(x): # y` would be read as YAML
+        return "--config=" + yaml.safe_dump(_nested(key, value), default_style='"')
     if key.removeprefix("trainer.") in _ADDITIVE and value.lower() not in ("true", "false", "null"):
         return f"{name}+={value}"
     with suppress(yaml.YAMLError):
-        if key in classes and _is_new_class(key, yaml.safe_load(value), classes):
+        if (key in classes or key in _PARTS) and _is_new_class(key, yaml.safe_load(value), classes):
             return f"{name}:discard={value}"
     return f"{name}={value}"
 
 
+def _takes_text(key: str, value: str, classes: dict[str, str]) -> bool:
+    owner, _, name = key.rpartition(".")
+    kind = find_class(classes[owner]) if owner in classes else None
+    wanted = getattr(kind and inspect.signature(kind).parameters.get(name), "annotation", None)
+    return wanted in (str, "str") or (wanted in (str | None, "str | None") and value != "null")
+
+
+def _nested(key: str, value: str) -> Layer:
+    outer, dot, inner = key.partition(".")
+    return {outer: _nested(inner, value) if dot else value}
+
+
+def _class_path(entry: Any) -> str:
+    return str(entry.get("class_path") if isinstance(entry, dict) else entry)
+
+
 def _class_name(entry: Any) -> str:
-    return str(entry.get("class_path") if isinstance(entry, dict) else entry).rpartition(".")[2]
+    return _class_path(entry).rpartition(".")[2]
 
 
 def _is_new_class(key: str, value: Any, classes: dict[str, str]) -> bool:
     """Whether `value` names another class for `key` than the one in `classes`, which it then replaces."""
-    if not (isinstance(value, dict) and "class_path" in value) and not (isinstance(value, str) and key in classes):
+    if not (
+        "class_path" in value if isinstance(value, dict) else isinstance(value, str) and key in (*classes, *_PARTS)
+    ):
         return False
-    before, classes[key] = classes.get(key), _class_name(value)
-    if before in (None, classes[key]):
+    before, classes[key] = classes.get(key), _class_path(value)
+    if before is None or _class_name(before) == _class_name(value):
         return False
     for inner in [name for name in classes if name.startswith(f"{key}.")]:
         del classes[inner]

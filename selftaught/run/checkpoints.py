@@ -154,14 +154,17 @@ class CheckpointFolder:
         for leftover in self.path.glob("*.partial"):
             _remove(leftover)
 
-    def rewind(self, step: int, source: Path | None = None) -> None:
-        """Set aside checkpoints after `step`, which belong to a course that the run has left. `source` holds `step`."""
+    def rewind(self, step: int, source: Path | None = None, milestones: str | None = None) -> None:
+        """Set aside checkpoints after `step`, which belong to a course that the run has left.
+
+        `source` holds `step`, and `milestones` is a glob for the lasting checkpoints.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
         self.discard_partial()
         if step and source is not None and source.is_file() and step not in self.by_step():
             _link_or_copy(source.resolve(), self._path_of(step))  # or a kill would now find nothing to resume
-        rounds = [(_step_of(path), path) for path in self.path.glob("round-*.ckpt")]
-        for later, path in [*rounds, *self.by_step().items()]:
+        lasting = [(_step_of(path), path) for path in self.path.glob(milestones)] if milestones else []
+        for later, path in [*lasting, *self.by_step().items()]:
             if later > step:
                 os.replace(path, path.with_suffix(".superseded"))
         if current := self.by_step().get(step):

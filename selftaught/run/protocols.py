@@ -62,6 +62,9 @@ class KeepsRun(Protocol):
 class HasMilestones(Protocol):
     """A DataModule with moments whose checkpoints are kept for good."""
 
+    MILESTONES: str
+    """A glob that matches their files."""
+
     @property
     def milestone(self) -> str | None:
         """The checkpoint's name, if the step that has just ended is such a moment. Ranks must agree on it."""
