@@ -1,15 +1,24 @@
 """Saves a run at the moments from which Lightning resumes exactly, and keeps `metrics.csv` in step with it."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, Timer
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, Timer
 
 from selftaught.errors import SaveError, UserError
 from selftaught.run import checkpoints, loop
 from selftaught.run.metrics_file import MetricsFile, Row
 from selftaught.run.protocols import HasMilestones
+
+log = logging.getLogger(__name__)
+
+
+def early_stop(trainer: Trainer) -> str | None:
+    """Why `EarlyStopping` has ended the run, if it has."""
+    stoppers = (each for each in trainer.callbacks if isinstance(each, EarlyStopping))  # type: ignore[attr-defined]
+    return checkpoints.early_stop(each.state_dict() for each in stoppers)
 
 
 class Checkpointer(Checkpoint):
@@ -29,18 +38,18 @@ class Checkpointer(Checkpoint):
         self._saved_step = 0
         self._milestones: HasMilestones | None = None
         self._pausing = False
+        self._stopped: str | None = None
         self._at_epoch_end = False
         self._muted: tuple[int, int | float] | None = None
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoints.check_format(checkpoint)
         self._restored_row = checkpoint.get(checkpoints.HEADER, {}).get("metrics_row", {})
+        self._stopped = checkpoints.early_stop(checkpoint.get("callbacks", {}).values())
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        kind = next(each for each in type(pl_module).__mro__ if not each.__module__.startswith("torch."))  # not FSDP's
-        checkpoints.header(checkpoint).update(
-            module=kind.__name__, finished=loop.finished(trainer), metrics_row=dict(self.metrics.last_row)
-        )
+        finished = loop.finished(trainer) or early_stop(trainer) is not None
+        checkpoints.header(checkpoint, pl_module).update(finished=finished, metrics_row=dict(self.metrics.last_row))
         # max_time then limits each start and not their sum, so the same command always makes progress.
         checkpoint["callbacks"].pop(Timer.__qualname__, None)
         if self._at_epoch_end:
@@ -60,6 +69,9 @@ class Checkpointer(Checkpoint):
             source = Path(trainer.ckpt_path) if trainer.ckpt_path else None
             self.folder.rewind(trainer.global_step, source, self._milestones.MILESTONES if self._milestones else None)
             self.metrics.rewind(self._restored_row)
+        if self._stopped:
+            log.warning("The run in %s has finished. %s", self.run_dir, self._stopped)
+            trainer.should_stop = True
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         if not loop.finished(trainer):
@@ -81,7 +93,7 @@ class Checkpointer(Checkpoint):
             self._at_epoch_end = False
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._restored_row = self.metrics.last_row
+        self._restored_row, self._stopped = self.metrics.last_row, self._stopped or early_stop(trainer)
         if self._muted is not None:
             trainer.log_every_n_steps, trainer.limit_val_batches = self._muted  # type: ignore[attr-defined]
             self._muted = None

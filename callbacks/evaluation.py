@@ -24,6 +24,8 @@ class Evaluation(EveryEnvSteps):
         monitor: The figure to maximise, such as `stages_mean`. A tie goes to the later checkpoint.
     """
 
+    LATE_METRICS: tuple[str, ...] = ("eval/",)
+
     def __init__(
         self,
         every_n_env_steps: int = 100_000,
@@ -42,8 +44,9 @@ class Evaluation(EveryEnvSteps):
         summary = data.evaluate(self.episodes, self.max_steps).summary()
         if self.monitor not in summary:
             raise UserError(f"Evaluation cannot monitor {self.monitor}. This environment gives: {', '.join(summary)}.")
-        loop.log_row(trainer, {f"eval/{name}": value for name, value in summary.items()})
-        loop.log_row(trainer, {"train/env_steps": data.env_steps})
+        self.LATE_METRICS = ()  # from now on, a name that is missing will never come
+        loop.measure(trainer, scores := {f"eval/{name}": value for name, value in summary.items()})
+        loop.log_row(trainer, scores | {"train/env_steps": data.env_steps}, always=True)
         trainer.progress_bar_metrics[f"eval/{self.monitor}"] = summary[self.monitor]
         if summary[self.monitor] >= self.best:
             self.best = summary[self.monitor]

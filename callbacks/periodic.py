@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from selftaught.errors import UserError, require_at_least
+from selftaught.files.class_paths import Recorded
 from selftaught.rl.protocols import Episodic
 from selftaught.run import loop
 
@@ -17,7 +18,7 @@ def episodic_data(trainer: Trainer, callback: Callback) -> Episodic:
     return data
 
 
-class EveryEnvSteps(Callback, ABC):
+class EveryEnvSteps(Recorded, Callback, ABC):
     """Acts once the rollout that passed the mark has been trained on, and at the end of the run."""
 
     def __init__(self, every_n_env_steps: int) -> None:

@@ -11,7 +11,9 @@ from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from selftaught.callbacks import DivergenceGuard, Preemption, Progress, Throughput, Tracking
 from selftaught.callbacks.checkpointer import Checkpointer
 from selftaught.callbacks.results import Results
+from selftaught.callbacks.settings import Settings
 from selftaught.errors import UserError, require_at_least
+from selftaught.files import class_paths
 from selftaught.files.locks import Lock
 from selftaught.run import loop
 from selftaught.run.checkpoints import CheckpointFolder
@@ -25,10 +27,11 @@ TRAINER_DEFAULTS: dict[str, Any] = {
     "num_sanity_val_steps": 0,
     "enable_model_summary": False,
 }
+_LISTS = ("callbacks", "logger")
 
 
 class RunDirectory:
-    """Gives a script the checkpoints, pre-emption and logs of the command line.
+    """Gives a script the checkpoints, settings, pre-emption and logs of the command line, which then opens the run.
 
     Example::
 
@@ -58,6 +61,8 @@ class RunDirectory:
 
         One of our callbacks that you pass, or a subclass of it, takes the place of the default one.
         """
+        saving = {"every_n_train_steps": self._every_n_train_steps, "keep": self._keep}
+        described = class_paths.describe_arguments(arguments | {key: _as_list(arguments.get(key)) for key in _LISTS})
         given = _as_list(arguments.pop("callbacks", None))
         defaults: list[Callback] = [DivergenceGuard(), Throughput(), Preemption()]
         trackers = _as_list(arguments.pop("logger", None))
@@ -72,6 +77,7 @@ class RunDirectory:
         metrics = MetricsFile(self.path / "metrics.csv")
         callbacks += [
             _Claim(self),
+            Settings(self.path, {"trainer": described, "checkpoint": saving}),
             Results(self.path / "test.json"),
             Checkpointer(metrics, self._every_n_train_steps, self._keep),
         ]

@@ -34,7 +34,7 @@ class Throughput(Callback):
         self._since += time.perf_counter() - self._validation_began
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
-        if not (loop.ends_step(trainer) and loop.step_is_logged(trainer)):
+        if not (loop.ends_step(trainer) and loop.metrics_are_due(trainer)):
             return
         memory = _peak_memory(pl_module.device)
         peaks = loop.gather(trainer, torch.tensor(list(memory.values()))).amax(dim=0).tolist()
@@ -43,7 +43,8 @@ class Throughput(Callback):
             f"{unit}_per_second": (count - self._counts.get(unit, 0)) / (now - self._since)
             for unit, count in counts.items()
         }
-        self._counts, self._since = counts, now
+        if loop.step_is_logged(trainer):
+            self._counts, self._since = counts, now
         metrics = rates | dict(zip(memory, peaks, strict=True))
         loop.log_row(trainer, {f"throughput/{name}": value for name, value in metrics.items()})
 

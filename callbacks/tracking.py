@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
 from selftaught.errors import require_at_least
+from selftaught.files.class_paths import Recorded
 from selftaught.machine.console import printable
 from selftaught.run import loop
 from selftaught.run.exhibits import Exhibit, Exhibitor, Table
@@ -16,7 +17,7 @@ from selftaught.run.protocols import Budgeted, Counted, Placed
 from selftaught.run.trackers import Wandb
 
 
-class Tracking(Callback):
+class Tracking(Recorded, Callback):
     """Logs the `exhibits` of the module and of the DataModule, where they have that method, as `media/NAME`.
 
     Args:

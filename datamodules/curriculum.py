@@ -250,7 +250,7 @@ class Curriculum(Experience):
         fresh = (self._topics >= 0) & np.isfinite(everyone)
         self.sampler.observe(self._topics[fresh], everyone[fresh])
         self._recent_losses.append(float(everyone.mean()))
-        if loop.step_is_logged(trainer):
+        if loop.metrics_are_due(trainer):
             loop.log_row(trainer, self._statistics())
 
     def _statistics(self) -> dict[str, float]:

@@ -10,19 +10,28 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import BatchSizeFinder, Checkpoint, LearningRateFinder
 
 from selftaught.errors import UserError, require_at_least
+from selftaught.files.class_paths import Recorded
 from selftaught.machine import cpu
 from selftaught.run import checkpoints, loop
+from selftaught.run.monitors import Monitors
 from selftaught.run.protocols import KeepsRun, ShowsActivity
 
 CHECKPOINT_KEY = "experience"
 _ENDLESS = 2**34  # the time left must fit a timedelta, for the stock progress bar
+_TUNERS = {
+    BatchSizeFinder: "Tuner.scale_batch_size cannot run on {}, whose trial batches would be experience that steers the "
+    "run. `selftaught throughput --grid KEY=A,B` tries each size in a process of its own.",
+    LearningRateFinder: "Tuner.lr_find cannot run on {}, whose trial batches would be experience that steers the run. "
+    "Compare short runs instead.",
+}
 
 log = logging.getLogger(__name__)
 
 
-class Experience(LightningDataModule, ABC):
+class Experience(Recorded, LightningDataModule, ABC):
     """Owns the cursor, the seeding and the checkpointing of a stream of batches that the model's results steer.
 
     A subclass writes `next_batch`, and returns whatever it remembers from `shared_state` and `rank_state`. It then
@@ -113,6 +122,10 @@ class Experience(LightningDataModule, ABC):
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if not any(isinstance(callback, _FixedKey) for callback in callbacks):
             callbacks.insert(0, _FixedKey())
+            callbacks.insert(sum(not isinstance(each, Checkpoint) for each in callbacks), Monitors())
+        for finder, refusal in _TUNERS.items():
+            if any(isinstance(callback, finder) for callback in callbacks):
+                raise UserError(refusal.format(type(self).__name__))
 
     def skip_validation(self) -> None:
         """Turn validation and the sanity check off until this `fit` ends."""
@@ -223,7 +236,7 @@ class _FixedKey(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         data = trainer.datamodule  # type: ignore[attr-defined]
         if isinstance(data, Experience):
-            checkpoints.header(checkpoint)
+            checkpoints.header(checkpoint, pl_module)
             checkpoint[CHECKPOINT_KEY] = checkpoint.pop(type(data).__qualname__)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

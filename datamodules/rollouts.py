@@ -56,6 +56,7 @@ class Rollouts(Experience):
     """
 
     BATCH = Minibatch
+    LATE_METRICS = ("rollout/return_mean", "rollout/length_mean", "rollout/explained_variance")
     CHANGEABLE = ("workers", "eval_episodes", "eval_max_steps", "record_steps", "record_to")
 
     def __init__(
@@ -253,6 +254,7 @@ class Rollouts(Experience):
         if not len(data.actions) and self._data is not None:
             data = self._data._replace(advantages=torch.zeros_like(self._data.advantages))
         self._data, self._statistics = data, statistics
+        loop.measure(trainer, {f"rollout/{name}": value for name, value in statistics.items()})
         self.budget_spent = self.progress or 0.0
         self.env_steps += steps * self._all_envs
         self._rollouts, self._served = self._rollouts + 1, 0
@@ -271,7 +273,7 @@ class Rollouts(Experience):
             if loop.gather(trainer, torch.stack(kls)).mean() > 1.5 * self.target_kl:
                 self._served = self._minibatches * self.epochs
                 trainer.should_stop |= self.finished
-        if loop.step_is_logged(trainer):
+        if loop.metrics_are_due(trainer):
             statistics = {f"rollout/{name}": value for name, value in self._statistics.items()}
             loop.log_row(trainer, {"train/env_steps": self.env_steps, "train/rollouts": self._rollouts, **statistics})
 

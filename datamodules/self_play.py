@@ -74,6 +74,7 @@ class SelfPlay(Experience):
     """
 
     BATCH, MILESTONES = AnswerBatch, "round-*.ckpt"
+    LATE_METRICS = ("round/", "rollout/")  # a round or a rollout may lack a type of task
     CHANGEABLE = (
         *("problems", "tasks_from"),  # these may move; the checkpoint knows what they must hold
         *("sandbox", "sandbox.workers", "sandbox.unsafe_no_isolation", "keep_every_n_rounds", "debug"),
@@ -284,7 +285,9 @@ class SelfPlay(Experience):
             if self.run_dir and writes:
                 records.set_aside_after(self.run_dir, self._round.number)
             self._round = play.begin(self._round, self._entries, self._stored_tasks)
+            loop.measure(self.attached, self._round.statistics)
         self._groups = play.bench.model.estimate(play.roll_out(self._round), self.plan.temperature)
+        loop.measure(self.attached, self._round.rollout_statistics)
         self._answers = play.answers
         # A rollout that can teach nothing still takes an empty step, so that it is logged, saved and can be stopped.
         self._steps, self._served = max(1, math.ceil(len(self._groups) / self.batch_size)), 0
@@ -294,7 +297,7 @@ class SelfPlay(Experience):
 
     def feed_back(self) -> None:
         trainer = self.attached
-        if self.starts_step and loop.step_is_logged(trainer):
+        if self.starts_step and loop.metrics_are_due(trainer):
             counts = {"train/round": self._round.number, "train/tokens": self._round.tokens}
             loop.log_row(trainer, counts | self._round.statistics | self._round.rollout_statistics)
 

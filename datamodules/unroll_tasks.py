@@ -47,6 +47,7 @@ class UnrollTasks(MetaTasks):
     """
 
     CHANGEABLE = ("programs", "timeout", "store", "adapt_steps", "adapted_to")  # the programs' text is checked instead
+    LATE_METRICS = ("program_",)
     PATHS = ("programs", "store")
 
     def __init__(

@@ -1,36 +1,49 @@
 """What every LightningModule here does besides its loss: it meets its DataModule, builds, logs, saves and loads."""
 
+import warnings
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import IO, Any, ClassVar, Self
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from selftaught.errors import UserError
-from selftaught.run import checkpoints, loop
+from selftaught.files import class_paths
+from selftaught.files.class_paths import Recorded
+from selftaught.run import checkpoints, loop, settings
 from selftaught.strategies import shards
 from selftaught.strategies.base import require_supported
 
 
-class Learner(LightningModule):
+class Learner(Recorded, LightningModule):
     """The network is built late, once the DataModule knows its inputs and a strategy can shard it."""
 
     CHECKPOINT_KEY: ClassVar[str]
     NETWORK: ClassVar[str] = "policy"
     """The attribute that `_build` sets."""
+    DESIGN: ClassVar[str] = "network"
+    """The argument that decides what the weights compute, which `architecture` holds."""
     BATCH: ClassVar[type]
     """What `training_step` takes. A DataModule that makes these has the same `BATCH`."""
     FED_BY: ClassVar[str]
     """The name of such a DataModule."""
-    CHANGEABLE: ClassVar[tuple[str, ...]] = ("init_from",)
+    CHANGEABLE: ClassVar[tuple[str, ...]] = ("init_from", "compile")
     """Settings that may differ when a run resumes."""
     PATHS: ClassVar[tuple[str, ...]] = ("init_from",)
     """Settings that a run's config stores as absolute paths, where they name something on disk."""
 
-    def __init__(self, init_from: str | None) -> None:
+    architecture: Any
+
+    def __init__(self, architecture: Any, default: Any, init_from: str | None, compile: bool) -> None:
         super().__init__()
+        self.architecture = architecture or default
+        self._may_adopt = architecture is None and default is not None
         self.init_from = init_from
+        self.compiles = compile
+        described = {"init_args": class_paths.describe_arguments(class_paths.arguments_of(self) or {})}
+        settings.make_paths_absolute(described, self.PATHS)
+        self.hparams.update(described["init_args"])
         self._step_figures: list[Tensor] = []
 
     def _build(self, saved: dict[str, Any] | None) -> None:
@@ -70,21 +83,97 @@ class Learner(LightningModule):
     def configure_model(self) -> None:
         if self._built or self._trainer is None:
             return
-        self._build(None)
-        if self.init_from is not None and not self.source.has_checkpoint:
-            weights = self._starting_weights(Path(self.init_from).expanduser())
-            shards.require_fit(self, weights, f"init_from ({self.init_from})")
+        if self.init_from is None:
+            self._build(None)
+        elif getattr(self.source, "has_checkpoint", False):  # the run's own checkpoint has the weights
+            self._adopt(self._design_at(self.source.run_dir))
+            self._build(None)
+        else:
+            path, origin = Path(self.init_from).expanduser(), f"init_from ({self.init_from})"
+            self._adopt(design := self._design_at(path))
+            self._build(None)
+            shards.require_fit(self, weights := self._starting_weights(path), origin)
+            self._require_design(design, origin)
             self.load_state_dict(weights)
 
+    # What the weights compute
+
+    def _design(self) -> Any:
+        described = {"init_args": {self.DESIGN: class_paths.describe(self.architecture)}}
+        settings.make_paths_absolute(described, self.PATHS)
+        return described["init_args"][self.DESIGN]
+
+    def _design_at(self, path: Path) -> Any:
+        checkpoint = checkpoints.load(path := checkpoints.locate(path))
+        if "design" in checkpoint.get(checkpoints.HEADER, {}):
+            return checkpoint[checkpoints.HEADER]["design"].get(self.DESIGN)
+        return _arguments_in(checkpoint, path).get(self.DESIGN)
+
+    def _adopt(self, design: Any) -> None:
+        """A module that was given no network takes the one that its weights were trained as."""
+        if self._may_adopt and design is not None and design != self._design():
+            self.architecture = self._rebuilt(design)
+
+    def _rebuilt(self, design: Any) -> Any:
+        owner = next(each for each in type(self).__mro__ if "CHECKPOINT_KEY" in vars(each))
+        return class_paths.rebuild_arguments(owner, {self.DESIGN: design})[self.DESIGN]
+
+    def _require_design(self, design: Any, origin: str) -> None:
+        """Weights can fit another network, and compute something else in it."""
+        if design is None or self.architecture is None:
+            return
+        there, here = (_by_name(self.DESIGN, each) for each in (design, self._design()))
+        free = {f"{self.DESIGN}.{name}" for name in getattr(self.architecture, "CHANGEABLE", ())}
+        for name in sorted(there.keys() & here.keys() - free):
+            if there[name] != here[name] and not class_paths.is_unstored([there[name], here[name]]):
+                raise UserError(
+                    f"{origin} was trained with {name} {there[name]!r}, which is {here[name]!r} here, so its weights "
+                    f"would compute something else. Use the settings that it was trained with."
+                )
+
+    # Checkpoints
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.header(checkpoint)
+        checkpoints.header(checkpoint, self)["design"] = {self.DESIGN: self._design()}
         checkpoint[self.CHECKPOINT_KEY] = self._essentials()
+        # A subclass's `save_hyperparameters` keeps objects, with which the checkpoint would not load safely.
+        arguments = class_paths.describe_arguments(self.hparams)
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = {k: v for k, v in arguments.items() if not k.startswith("_")}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoints.section(checkpoint, self.CHECKPOINT_KEY, type(self).__name__)
+        design = checkpoint.get(checkpoints.HEADER, {}).get("design", {}).get(self.DESIGN)
         if not self._built:
+            self._adopt(design)
             self._build(saved)
         shards.require_fit(self, checkpoint["state_dict"], "The checkpoint")
+        self._require_design(design, "The checkpoint")
+
+    @classmethod
+    def load_from_checkpoint(
+        cls,
+        checkpoint_path: str | Path | IO[bytes],
+        map_location: Any = None,
+        hparams_file: str | Path | None = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Lightning's, with the stored settings made into objects again. Keyword arguments take their place."""
+        path = Path(checkpoint_path).expanduser() if isinstance(checkpoint_path, str | Path) else Path()
+        checkpoint = checkpoints.peek(checkpoint_path, weights_only)
+        checkpoints.section(checkpoint, cls.CHECKPOINT_KEY, cls.__name__)
+        if hparams_file is None:
+            stored = _arguments_in(checkpoint, path, warn=cls.DESIGN not in kwargs)
+            kwargs |= class_paths.rebuild_arguments(cls, {k: v for k, v in stored.items() if k not in kwargs})
+        module = super().load_from_checkpoint(
+            checkpoint_path, map_location, hparams_file, strict, weights_only, **kwargs
+        )
+        if hparams_file is None:
+            module._require_design(stored.get(cls.DESIGN), "The checkpoint")
+        return module
+
+    # Steps
 
     def _log_step(self, figures: dict[str, Tensor], add_up: bool = False) -> dict[str, float]:
         """Log, and return, each figure's mean or sum over the step's batches and ranks, once the step's row is due."""
@@ -92,7 +181,7 @@ class Learner(LightningModule):
         if not loop.ends_step(self.trainer):
             return {}
         batches, self._step_figures = self._step_figures, []
-        if not loop.step_is_logged(self.trainer):
+        if not loop.metrics_are_due(self.trainer):
             return {}
         everyone = loop.gather(self.trainer, torch.stack(batches))
         row = dict(zip(figures, (everyone.sum if add_up else everyone.mean)((0, 1)).tolist(), strict=True))
@@ -108,3 +197,24 @@ class Learner(LightningModule):
 
     def predict_step(self, batch: Any, batch_idx: int) -> str:
         return str(batch)
+
+
+def _arguments_in(checkpoint: dict[str, Any], path: Path, warn: bool = True) -> dict[str, Any]:
+    """Of the module that saved it. An older checkpoint leaves them to its run's config."""
+    if "design" in checkpoint.get(checkpoints.HEADER, {}):
+        return checkpoint.get(LightningModule.CHECKPOINT_HYPER_PARAMS_KEY, {})
+    if saved := settings.stored(checkpoint, path):
+        return saved["model"].get("init_args", {})
+    if warn:
+        warnings.warn(
+            f"{path} does not hold its network's settings, and lies in no run directory with a {settings.FILE}. "
+            "Unless you give the ones that it was trained with, its weights may compute something else.",
+            stacklevel=3,
+        )
+    return {}
+
+
+def _by_name(key: str, design: dict[str, Any]) -> dict[str, Any]:
+    """A class goes by its name alone, since it may move to another module."""
+    arguments = design.get("init_args", {}) if "class_path" in design else design
+    return {key: design.get("class_path", "").rpartition(".")[2]} | {f"{key}.{k}": v for k, v in arguments.items()}

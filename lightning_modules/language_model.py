@@ -21,6 +21,7 @@ from selftaught.language.networks.base import Architecture, Network, Output
 from selftaught.language.networks.decoder import Decoder
 from selftaught.language.tokenizer import Tokenizer, require_same_tokenizer, tokenizer_from_files
 from selftaught.lightning_modules.base import Learner
+from selftaught.machine.compiling import caller
 from selftaught.run import checkpoints, loop
 from selftaught.run.exhibits import Exhibit, Table
 from selftaught.strategies import shards
@@ -32,7 +33,8 @@ class LanguageModel(Learner):
     """A causal language model that tells its DataModule how each sequence went.
 
     Args:
-        network: `Decoder` (the default), `Pampar`, `Pretrained`, or an `Architecture` of your own.
+        network: `Decoder`, `Pampar`, `Pretrained`, or an `Architecture` of your own. Null is `init_from`'s,
+            or `Decoder`.
         optimizer: `muon` updates the hidden matrices with Muon and the rest with AdamW.
         lr: The peak learning rate.
         weight_decay: Applied to matrices, not to gains and biases.
@@ -44,6 +46,7 @@ class LanguageModel(Learner):
         max_new_tokens: The length of a sample.
         temperature: Of sampling. 0 always takes the likeliest token.
         top_k: Sample among this many of the likeliest tokens. Null keeps all.
+        compile: Run the network's training passes through `torch.compile`, which needs a C++ compiler on a CPU.
     """
 
     CHECKPOINT_KEY, NETWORK, BATCH, FED_BY = "language", "network", TextBatch, "Curriculum"
@@ -55,6 +58,7 @@ class LanguageModel(Learner):
     PATHS = (*Learner.PATHS, "network.name")
 
     source: TextSource
+    architecture: Architecture
     network: Network
     tokenizer: Tokenizer
     context: int
@@ -72,13 +76,13 @@ class LanguageModel(Learner):
         max_new_tokens: int = 200,
         temperature: float = 0.8,
         top_k: int | None = 40,
+        compile: bool = False,
     ) -> None:
-        super().__init__(init_from)
+        super().__init__(network, Decoder(), init_from, compile)
         require_at_least(0, lr=lr, weight_decay=weight_decay, warmup_steps=warmup_steps, temperature=temperature)
         require_at_least(1, max_new_tokens=max_new_tokens, top_k=top_k)
         require_fraction(decay_fraction=decay_fraction)
         require_betas(betas)
-        self.architecture = network or Decoder()
         self.optimizer = optimizer
         self.lr = lr
         self.weight_decay = weight_decay
@@ -90,10 +94,11 @@ class LanguageModel(Learner):
         self.top_k = top_k
 
     def forward(self, tokens: torch.Tensor) -> Output:
+        """The logits of the token after each of `tokens`, [rows, length]."""
         return self.network(tokens)
 
     def training_step(self, batch: TextBatch, batch_idx: int) -> torch.Tensor:
-        output = self.network(batch.inputs)
+        output: Output = caller(self.compiles)(self.network, batch.inputs)
         # Packed rows are all full, so a mean of means is the mean over all of the step's tokens, on all ranks.
         row_losses = _token_losses(output.logits, batch.targets).mean(dim=1)
         loss = row_losses.mean()

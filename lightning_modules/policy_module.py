@@ -19,6 +19,7 @@ class PolicyModule(Learner):
     CHANGEABLE = (*Learner.CHANGEABLE, "network.search_width", "network.search_finalists")
     EXPORT_NAME = "policy.zip"
 
+    architecture: Architecture
     policy: Policy
 
     def __init__(
@@ -28,21 +29,48 @@ class PolicyModule(Learner):
         final_lr_ratio: float,
         normalize_observations: bool,
         init_from: str | None,
+        compile: bool,
     ) -> None:
-        super().__init__(init_from)
+        super().__init__(network, MLP(), init_from, compile)
         require_at_least(0, lr=lr)
         require_fraction(final_lr_ratio=final_lr_ratio)
         self.lr = lr
         self.final_lr_ratio = final_lr_ratio
-        self.architecture = network or MLP()
         self.normalize_observations = normalize_observations
+        self._peaks: list[float] = []
+
+    def forward(self, observations: spaces.Tensors, masks: torch.Tensor | None = None) -> torch.Tensor:
+        """The likeliest legal action for each of a batch of observations. `policy` gives distributions and values."""
+        return self.policy.play(observations, masks)
+
+    def on_fit_start(self) -> None:
+        self._peaks = [group["lr"] for group in self.trainer.optimizers[0].param_groups]
 
     def _set_rate(self, budget_spent: float) -> float:
         """A budget may be in environment steps, which a scheduler's count of optimiser steps cannot follow."""
-        lr = self.lr * (1 - (1 - self.final_lr_ratio) * budget_spent)
-        for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = lr
-        return lr
+        self._decay = 1 - (1 - self.final_lr_ratio) * budget_spent
+        groups = self.trainer.optimizers[0].param_groups
+        if self.trainer.lr_scheduler_configs:
+            return groups[0]["lr"] * self._decay
+        for group, peak in zip(groups, self._peaks or [self.lr] * len(groups), strict=True):
+            group["lr"] = peak * self._decay
+        return groups[0]["lr"]
+
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
+        """A subclass's scheduler owns the rate, so the decay then applies only while the optimiser steps."""
+        if not self.trainer.lr_scheduler_configs or self.final_lr_ratio == 1:
+            return super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
+        rates = [group["lr"] for group in optimizer.param_groups]
+
+        def closure() -> Any:
+            loss = optimizer_closure()
+            for group in optimizer.param_groups:
+                group["lr"] *= self._decay
+            return loss
+
+        super().optimizer_step(epoch, batch_idx, optimizer, closure)
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
 
     @contextmanager
     def acting(self) -> Iterator[Policy]:
@@ -65,10 +93,14 @@ class PolicyModule(Learner):
         else:
             observations, actions = spaces.restore(saved["observations"]), spaces.restore(saved["actions"])
         self.policy = Policy(self.architecture, observations, actions, self.normalize_observations)
+        self.policy.compiles = self.compiles
 
     def _essentials(self) -> dict[str, Any]:
         both = {"observations": self.policy.observation_space, "actions": self.policy.action_space}
         return {name: spaces.describe(space) for name, space in both.items()}
+
+    def _design_at(self, path: Path) -> Any:
+        return None if path.suffix == ".zip" else super()._design_at(path)
 
     def _starting_weights(self, path: Path) -> dict[str, torch.Tensor]:
         if path.suffix == ".zip":

@@ -18,8 +18,8 @@ class PPO(PolicyModule):
     """An actor and a critic, trained on the rollouts that they produce. Clip gradients with the Trainer.
 
     Args:
-        network: `MLP` (the default), `StableBaselines`, Block Blast's `Afterstate` or `Convolutional`, or an
-            `Architecture` of your own.
+        network: `MLP`, `StableBaselines`, Block Blast's `Afterstate` or `Convolutional`, or an `Architecture` of your
+            own. Null is `init_from`'s, or `MLP`.
         lr: Adam's learning rate at the start.
         final_lr_ratio: The rate falls linearly to this share of `lr` as the budget is spent. 1 keeps it constant.
         clip_range: How far from 1 a probability ratio still earns anything.
@@ -28,6 +28,7 @@ class PPO(PolicyModule):
         value_coefficient: The weight of the critic's mean squared error.
         normalize_observations: Standardise Box observations, except images, by running statistics.
         init_from: A checkpoint, a run directory or a Stable-Baselines3 `.zip`, whose weights start a new run.
+        compile: Run the network's training passes through `torch.compile`, which needs a C++ compiler on a CPU.
     """
 
     CHECKPOINT_KEY, BATCH, FED_BY = "ppo", Minibatch, "Rollouts"
@@ -43,8 +44,9 @@ class PPO(PolicyModule):
         value_coefficient: float = 0.5,
         normalize_observations: bool = False,
         init_from: str | None = None,
+        compile: bool = False,
     ) -> None:
-        super().__init__(network, lr, final_lr_ratio, normalize_observations, init_from)
+        super().__init__(network, lr, final_lr_ratio, normalize_observations, init_from, compile)
         self.objective = Objective(clip_range, value_clip_range, entropy_coefficient, value_coefficient)
 
     def training_step(self, batch: Minibatch, batch_idx: int) -> torch.Tensor:
@@ -53,7 +55,7 @@ class PPO(PolicyModule):
         lr = self._set_rate(source.budget_spent)
         loss = self.objective(self.policy, batch)
         source.feed_back(None if source.target_kl is None else loss.approx_kl)
-        if loop.ends_step(trainer) and loop.step_is_logged(trainer):
+        if loop.ends_step(trainer) and loop.metrics_are_due(trainer):
             self._log_step({f"train/{name}": value for name, value in self.objective.diagnostics(loss).items()})
             loop.log_row(trainer, {"train/lr": lr})
         return loss.total

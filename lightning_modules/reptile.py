@@ -21,12 +21,13 @@ class Reptile(PolicyModule):
     """Learns the weights of an actor and a critic from which PPO adapts quickly.
 
     Args:
-        network: `MLP` (the default), `StableBaselines`, or an `Architecture` of your own.
+        network: `MLP`, `StableBaselines`, or an `Architecture` of your own. Null is `init_from`'s, or `MLP`.
         adaptation: The inner loop.
         lr: The outer step ε: how much of the way to the mean adapted weights is taken.
         final_lr_ratio: ε falls linearly to this share of `lr` over `total_steps`. 1 keeps it constant.
         normalize_observations: Set it if `init_from` has such statistics. They stay as they are.
         init_from: A PPO or Reptile checkpoint, a run directory or a Stable-Baselines3 `.zip`, to start a new run from.
+        compile: Run the network's training passes through `torch.compile`, which needs a C++ compiler on a CPU.
     """
 
     CHECKPOINT_KEY, BATCH, FED_BY = "reptile", Targets, "MetaTasks"
@@ -39,8 +40,9 @@ class Reptile(PolicyModule):
         final_lr_ratio: float = 1.0,
         normalize_observations: bool = False,
         init_from: str | None = None,
+        compile: bool = False,
     ) -> None:
-        super().__init__(network, lr, final_lr_ratio, normalize_observations, init_from)
+        super().__init__(network, lr, final_lr_ratio, normalize_observations, init_from, compile)
         self.adaptation = adaptation
 
     def adapt(self, task: EnvRecipe, seed: int, steps: int | None = None) -> Adapted:
@@ -51,7 +53,7 @@ class Reptile(PolicyModule):
         trainer = self.trainer
         lr = self._set_rate(batch.budget_spent)
         squares = [(start - batch.weights[name]).square().sum() for name, start in self.policy.named_parameters()]
-        if loop.ends_step(trainer) and loop.step_is_logged(trainer):
+        if loop.ends_step(trainer) and loop.metrics_are_due(trainer):
             loop.log_row(trainer, {"train/lr": lr} | batch.statistics)
         return batch.importance * torch.stack(squares).sum() / 2
 

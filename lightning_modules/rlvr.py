@@ -57,9 +57,11 @@ class RLVR(Learner):
             with the square of a task's tokens, so turn it off for single answers of many thousands.
         generator: What samples the answers: `Batched` (the default), or a `Generator` of your own.
         init_from: A checkpoint or a run directory, whose weights start a new run.
+        compile: Run the network's training passes through `torch.compile`, which needs a C++ compiler on a CPU.
     """
 
     CHECKPOINT_KEY, BATCH, FED_BY = "rlvr", AnswerBatch, "SelfPlay"
+    DESIGN = "lora"
     CHANGEABLE = (*Learner.CHANGEABLE, "name", "gradient_checkpointing", "generator", "generator.prompts")
     PATHS = (*Learner.PATHS, "name")
 
@@ -86,8 +88,9 @@ class RLVR(Learner):
         share_prefixes: bool = True,
         generator: Generator | None = None,
         init_from: str | None = None,
+        compile: bool = False,
     ) -> None:
-        super().__init__(init_from)
+        super().__init__(lora, None, init_from, compile)
         require_at_least(0, lr=lr, weight_decay=weight_decay)
         require_fraction(gae_lambda=gae_lambda)
         require_betas(betas)
@@ -107,6 +110,10 @@ class RLVR(Learner):
         self.generator = generator or Batched()
         self.reference: Policy | None = None
         self._step_is_empty = False
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """The logits of the token after each of `input_ids`, [rows, length]. `policy.tokenizer` makes those."""
+        return self.policy.model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
 
     def training_step(self, batch: AnswerBatch, batch_idx: int) -> Tensor:
         trainer = self.trainer
@@ -205,6 +212,7 @@ class RLVR(Learner):
     def _build(self, saved: dict[str, Any] | None) -> None:
         options = (self.estimator == "ppo", self.gradient_checkpointing, self.share_prefixes)
         self.policy = Policy(self.name, self.revision, self.lora, *options)
+        self.policy.compiles = self.compiles
         if splits_layers(self._trainer):
             self.policy.follow(self.trainer.strategy.broadcast(self.policy.shares_prefixes))
 
@@ -218,9 +226,9 @@ class RLVR(Learner):
         return others | {f"policy.{name}": value for name, value in self.policy.renamed(own).items()}
 
     def configure_model(self) -> None:
-        super().configure_model()
-        if not self._built:  # without a Trainer, since this network depends on no DataModule
+        if self._trainer is None and not self._built:  # this network depends on no DataModule
             self._build(None)
+        super().configure_model()
         # Without its adapters, a model is its own starting point.
         if self.objective.kl_coefficient and self.reference is None and (self.lora is None or self.init_from):
             self.reference = copy.deepcopy(self.policy).requires_grad_(False)

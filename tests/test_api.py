@@ -16,7 +16,7 @@ MODULES = re.findall(r"^\| `(selftaught[\w.]*)` \|(.*)\|.*\|$", (ROOT / "docs/ap
 
 def signature(name, thing):
     """Without the types, which a release may widen."""
-    if issubclass(thing, Exception):
+    if isinstance(thing, type) and issubclass(thing, Exception):
         return name
     parameters = inspect.signature(thing).parameters.values()
     shown = (each.name if each.default is each.empty else f"{each.name}={each.default!r}" for each in parameters)

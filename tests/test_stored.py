@@ -11,7 +11,7 @@ from c_programs import needs
 from stored import STORED
 from support import checkpoint_of, rows_of
 
-from selftaught.cli.commands import trained_module
+import selftaught
 from selftaught.run.checkpoints import FORMAT_VERSION
 from selftaught.unroll.store import Store
 
@@ -26,7 +26,7 @@ def stored(request, monkeypatch):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_stored_run_resumes_as_it_would_have_gone_on(cli, name):
     before, rows = checkpoint_of(name), rows_of(name)
-    torch.testing.assert_close(trained_module(Path(name)).state_dict(), before["state_dict"], rtol=0, atol=0)
+    torch.testing.assert_close(selftaught.load(name).state_dict(), before["state_dict"], rtol=0, atol=0)
     step = before["global_step"]
     assert f"from step {step}" in cli("fit", "--run_dir", name, "--trainer.max_steps", step + 2).err
     assert checkpoint_of(name)["global_step"] == step + 2

@@ -1,11 +1,12 @@
 """A small network scores the position that each legal move leaves. The scores are the logits."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import Space, spaces
-from torch import nn
+from torch import Tensor, nn
 
 from selftaught.blockblast import engine
 from selftaught.blockblast.bitboard import inside_of
@@ -42,6 +43,8 @@ class Afterstate(Architecture):
         search_finalists: Above 1, the search tries each large shape on this many of its best boards before it chooses.
     """
 
+    CHANGEABLE = ("search_width", "search_finalists")
+
     hidden: int = 32
     lookahead: bool = False
     search_width: int = 0
@@ -53,6 +56,28 @@ class Afterstate(Architecture):
 
     def build(self, observations: Space, actions: Space) -> "AfterstateNetwork":
         return AfterstateNetwork(self, board_size(observations, "Afterstate"))
+
+
+def _positions_of(board: Tensor, hand: Tensor, available: Tensor) -> np.ndarray:
+    parts = ((board, torch.int32), (hand, torch.int32), (available, torch.int8))
+    return engine.positions(*(part.to("cpu", kind).contiguous().numpy() for part, kind in parts))
+
+
+@torch.library.custom_op("selftaught::afterstates", mutates_args=())
+def _afterstates(board: Tensor, hand: Tensor, available: Tensor, lookahead: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The engine's work as one operator: the features of the positions and of their afterstates, and those's slots."""
+    size, positions = board.shape[-1], _positions_of(board, hand, available)
+    children, parents, actions = expand(positions, size, inside_of(size))
+    own, after = (torch.from_numpy(describe(each, size, inside_of(size), lookahead)) for each in (positions, children))
+    slots = torch.from_numpy(parents * 3 * size**2 + actions).to(board.device, torch.int64)
+    return own.to(board.device, torch.float32), after.to(board.device, torch.float32), slots
+
+
+@_afterstates.register_fake
+def _(board: Tensor, hand: Tensor, available: Tensor, lookahead: bool) -> tuple[Tensor, Tensor, Tensor]:
+    moves = torch.library.get_ctx().new_dynamic_size()
+    own, after = (board.new_empty(rows, FEATURES, dtype=torch.float32) for rows in (board.shape[0], moves))
+    return own, after, board.new_empty(moves, dtype=torch.int64)
 
 
 class AfterstateNetwork(Network):
@@ -85,10 +110,7 @@ class AfterstateNetwork(Network):
 
     def _positions(self, observations: Tensors) -> np.ndarray:
         assert isinstance(observations, dict)
-        kinds = {"board": torch.int32, "hand": torch.int32, "available": torch.int8}
-        return engine.positions(
-            *(observations[name].to("cpu", kind).contiguous().numpy() for name, kind in kinds.items())
-        )
+        return _positions_of(observations["board"], observations["hand"], observations["available"])
 
     def _logits(self, positions: np.ndarray) -> torch.Tensor:
         children, parents, actions = expand(positions, self.size, self.inside)
@@ -97,8 +119,18 @@ class AfterstateNetwork(Network):
         return scores.new_zeros(len(positions) * choices).scatter(0, slots, scores).view(-1, choices)
 
     def forward(self, observations: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+        if torch.compiler.is_compiling():
+            return self._traceable(observations)
         positions = self._positions(observations)
         return self._logits(positions), self._apply_to(self.critic, positions)
+
+    def _traceable(self, observations: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        parts = (observations[name] for name in ("board", "hand", "available"))
+        own, children, slots = _afterstates(*parts, self.settings.lookahead)
+        dtype, choices = self.scorer[0].weight.dtype, 3 * self.size**2
+        scores = self.scorer(children.to(dtype))[:, 0]
+        logits = scores.new_zeros(len(own) * choices).scatter(0, slots, scores).view(-1, choices)
+        return logits, self.critic(own.to(dtype))[:, 0]
 
     def playing(self, observations: Tensors) -> torch.Tensor:
         positions = self._positions(observations)

@@ -12,19 +12,20 @@ import time
 import warnings
 from pathlib import Path
 
-from lightning.pytorch import LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from selftaught.callbacks.checkpointer import early_stop
 from selftaught.callbacks.preemption import Preempted
-from selftaught.cli import configs, settings
+from selftaught.callbacks.settings import Settings
+from selftaught.cli import configs, stored
 from selftaught.cli.parser import Parsed
 from selftaught.cli.ranks import is_first_rank, started_with_others
 from selftaught.errors import UserError
 from selftaught.files.storage import cache_root
 from selftaught.lightning_modules.base import Learner
 from selftaught.machine.console import printable
-from selftaught.run import checkpoints
+from selftaught.run import checkpoints, settings
 from selftaught.run.protocols import Budgeted, Downloads
 from selftaught.strategies.base import Sharded
 
@@ -83,6 +84,14 @@ def _parse(command: str, layers: list[configs.Layer], flags: list[str], run_dir:
     return Parsed(command, layers, flags, run_dir)
 
 
+def _saved(run_dir: Path, path: Path | None = None) -> configs.Layer | None:
+    """`config.yaml` comes first, since it is where a user says that an input has moved."""
+    if saved := settings.in_file(run_dir):
+        return saved
+    path = path or checkpoints.CheckpointFolder(run_dir).newest()
+    return checkpoints.load(path).get(checkpoints.HEADER, {}).get("settings") if path else None
+
+
 def _prepare(parsed: Parsed, stage: str) -> None:
     """Prepare before ranks start and meet: a mistake is then reported once, and no rendezvous can time out."""
     parsed.trainer.state.fn = TrainerFn(stage)
@@ -100,8 +109,8 @@ def _fetch(command: str, given: argparse.Namespace, layers: list[configs.Layer],
     """It runs in one process on the CPU, whatever the job will have."""
     with tempfile.TemporaryDirectory() as scratch:
         run_dir = Path(given.run_dir or scratch).expanduser()
-        if (stored := run_dir / settings.FILE).is_file() and not any(map(_is_recipe, layers)):
-            layers.insert(0, configs.read(stored))
+        if not any(map(_is_recipe, layers)) and (saved := _saved(run_dir)):
+            layers = stored.completed(saved, layers, flags)
         here = {"accelerator": "cpu", "strategy": "auto", "devices": 1, "num_nodes": 1, "precision": "32-true"}
         parsed = _parse("fit", layers, [*flags, *(f"--trainer.{key}={value}" for key, value in here.items())], run_dir)
         if isinstance(parsed.model, Downloads):
@@ -126,7 +135,7 @@ def _fit(command: str, given: argparse.Namespace, layers: list[configs.Layer], f
     run_dir = Path(given.run_dir).expanduser() if given.run_dir else _new_run_dir(given.config)
     folder = checkpoints.CheckpointFolder(run_dir)
     start = Path(given.ckpt_path).expanduser() if given.ckpt_path else folder.newest()
-    step, finished = 0, False
+    step, finished, stopped, before = 0, False, None, None
     if start is not None:
         checkpoint = checkpoints.load(start)
         step, finished = checkpoint["global_step"], checkpoint.get(checkpoints.HEADER, {}).get("finished", False)
@@ -134,47 +143,49 @@ def _fit(command: str, given: argparse.Namespace, layers: list[configs.Layer], f
             raise UserError(f"{start} is not in the run directory. To start a new run from it, use --model.init_from.")
         if "lr_schedulers" not in checkpoint:
             raise UserError(f"{start} holds weights only. To start a new run from it, use --model.init_from.")
+        stopped, before = checkpoints.early_stop(checkpoint["callbacks"].values()), settings.stored(checkpoint, start)
         del checkpoint
-    stored = run_dir / settings.FILE
-    if stored.is_file() and not any(_is_recipe(layer) for layer in layers):
-        layers.insert(0, settings.for_resuming(configs.read(stored), step))
+    if not any(map(_is_recipe, layers)) and (saved := _saved(run_dir, start)):
+        layers = stored.completed(stored.for_resuming(saved, step), layers, flags)
 
     parsed = _parse(command, layers, flags, run_dir)
     if parsed.trainer.fast_dev_run:  # type: ignore[attr-defined]
         _rehearse(layers, flags)
         return
-    current, changeable = parsed.settings(), set()
-    for key, part in (("model", parsed.model), ("data", parsed.datamodule)):
-        settings.make_paths_absolute(current.get(key) or {}, getattr(part, "PATHS", ()))
-        changeable |= {f"{key}.{name}" for name in getattr(part, "CHANGEABLE", ())}
-    if start is not None and stored.is_file():
-        settings.require_unchanged(configs.read(stored), current, changeable, run_dir)
+    parts = {"model": parsed.model, "data": parsed.datamodule}
+    current = settings.with_absolute_paths(parsed.settings(), parts)
+    if before and (changes := settings.differences(before, current, parts)):
+        raise UserError(
+            f"These settings cannot change in the middle of the run in {run_dir}:{changes}\n"
+            "Resume with --run_dir alone, or start a new run directory (--model.init_from keeps the weights)."
+        )
     resume = f"Resume it with: selftaught fit --run_dir {shlex.quote(str(run_dir))}"
-    if start is not None and (finished or 0 <= parsed.trainer.max_steps <= step):
+    if start is not None and (finished or stopped or 0 <= parsed.trainer.max_steps <= step):
         if start == folder.newest() and folder.last.resolve() != start.resolve() and is_first_rank():
             folder.link_last(start)  # a kill came between the save and the link
-        state = "has finished" if finished else "has reached max_steps"
-        log.info("The run in %s %s, at step %d. There is nothing to do.", run_dir, state, step)
+        state = "has finished" if finished or stopped else "has reached max_steps"
+        why = f"{stopped} " if stopped else ""
+        log.info("The run in %s %s, at step %d. %sThere is nothing to do.", run_dir, state, step, why)
         return
 
     _prepare(parsed, "fit")
     if is_first_rank():
         parsed.run.claim()
-        if start is None or not stored.is_file():
+        if start is None or not (run_dir / settings.FILE).is_file():
             settings.save(current, run_dir)
     log.info("%s", f"Resuming {run_dir} from step {step}." if start else f"Training in {run_dir}. {resume}")
-    parsed.trainer.callbacks.append(settings.SaveOnStart(current, run_dir))  # type: ignore[attr-defined]
+    next(each for each in parsed.trainer.callbacks if isinstance(each, Settings)).parsed = current  # type: ignore[attr-defined]
     try:
         parsed.trainer.fit(parsed.model, datamodule=parsed.datamodule, ckpt_path=start, weights_only=True)
     except Preempted:
         log.info("Saved step %d. %s", parsed.trainer.global_step, resume)
         raise
-    if isinstance(parsed.datamodule, Budgeted) and not parsed.datamodule.finished:
-        log.info("Paused at step %d. %s", parsed.trainer.global_step, resume)
+    step, stopped = parsed.trainer.global_step, early_stop(parsed.trainer)
+    if isinstance(parsed.datamodule, Budgeted) and not parsed.datamodule.finished and not stopped:
+        log.info("Paused at step %d. %s", step, resume)
     else:
-        log.info(
-            "Finished at step %d. Score it with: selftaught test --run_dir %s", parsed.trainer.global_step, run_dir
-        )
+        score = f"Score it with: selftaught test --run_dir {shlex.quote(str(run_dir))}"
+        log.info("Finished at step %d. %s", step, f"{stopped} {score}" if stopped else score)
 
 
 def _rehearse(layers: list[configs.Layer], flags: list[str]) -> None:
@@ -188,9 +199,8 @@ def _rehearse(layers: list[configs.Layer], flags: list[str]) -> None:
 def _run_dir_of(given: argparse.Namespace) -> Path:
     if given.run_dir:
         return Path(given.run_dir).expanduser()
-    for folder in Path(given.ckpt_path).expanduser().absolute().parents:
-        if (folder / settings.FILE).is_file() and checkpoints.CheckpointFolder(folder).path.is_dir():
-            return folder
+    if folder := settings.run_dir_of(Path(given.ckpt_path).expanduser()):
+        return folder
     raise UserError(f"{given.ckpt_path} is not in a run directory. Name its run with --run_dir.")
 
 
@@ -203,13 +213,13 @@ def _evaluate(command: str, given: argparse.Namespace, layers: list[configs.Laye
         checkpoint = None
         if given.run_dir or given.ckpt_path:
             run_dir = _run_dir_of(given)
-            if not (run_dir / settings.FILE).is_file():
+            if not (saved := _saved(run_dir, given.ckpt_path and checkpoints.locate(given.ckpt_path))):
                 raise UserError(f"{run_dir} is not a run directory of this command: it has no {settings.FILE}.")
             checkpoint = checkpoints.locate(given.ckpt_path or run_dir)
             checkpoints.load(checkpoint)
             # The run's own settings describe its weights better than the recipe that it started from.
             overlays = [layer for layer in layers if not _is_recipe(layer)]
-            layers = [settings.for_evaluating(configs.read(run_dir / settings.FILE)), *overlays]
+            layers = stored.completed(stored.for_evaluating(saved, command != "export"), overlays, flags)
         elif command == "export":
             raise UserError("export needs --run_dir.")
         else:
@@ -244,24 +254,8 @@ def _table(metrics: dict[str, float]) -> str:
 def _export(parsed: Parsed, path: Path, folder: Path) -> None:
     if not hasattr(parsed.model, "export"):
         raise UserError(f"{type(parsed.model).__name__} has no export method.")
-    step = _load_weights(parsed.model, path)
-    parsed.model.export(folder)
-    log.info("Exported step %d to %s.", step, folder)
-
-
-def _load_weights(module: LightningModule, path: Path) -> int:
     checkpoint = checkpoints.load(path)
-    module.on_load_checkpoint(checkpoint)
-    module.load_state_dict(checkpoint["state_dict"])
-    return checkpoint["global_step"]
-
-
-def trained_module(where: Path) -> LightningModule:
-    """The module of a run directory or of one of its checkpoints, on the CPU."""
-    _quieten_lightning()
-    sys.path.append(os.getcwd())
-    checkpoints.load(path := checkpoints.locate(where))
-    run_dir = _run_dir_of(argparse.Namespace(run_dir=None, ckpt_path=path))
-    module = _parse("test", [settings.for_evaluating(configs.read(run_dir / settings.FILE))], [], run_dir).model
-    _load_weights(module, path)
-    return module
+    parsed.model.on_load_checkpoint(checkpoint)
+    parsed.model.load_state_dict(checkpoint["state_dict"])
+    parsed.model.export(folder)
+    log.info("Exported step %d to %s.", checkpoint["global_step"], folder)

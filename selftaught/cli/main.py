@@ -24,7 +24,7 @@ COMMANDS = {
     "throughput": "Time a grid of settings for --config, and write the fastest as an overlay.",
     "score": "Run --samples of code against the hidden tests of --problems, and print pass@k.",
     "unroll": "Tune the unroll factors of FILE.c, and write it with pragmas to --out.",
-    "configs": "List the bundled recipes and overlays, or print one by name.",
+    "configs": "List the bundled recipes and overlays, or print one by name; with --plain, for LightningCLI.",
 }
 _HELP = """usage: selftaught COMMAND [--config NAME_OR_FILE]... [--run_dir DIR] [--section.setting VALUE]...
 
@@ -56,6 +56,10 @@ def _dispatch(arguments: list[str]) -> None:
         print(_HELP.format(commands="\n".join(f"  {name:<12}{text}" for name, text in COMMANDS.items())))
     elif command == "--version":
         print(__version__)
+    elif command == "configs" and "--plain" in arguments:
+        from selftaught.cli import plain
+
+        print(plain.describe([name for name in arguments[1:] if name != "--plain"]))
     elif command == "configs":
         print(configs.describe(arguments[1:]))
     elif command in ("report", "throughput", "score", "unroll"):

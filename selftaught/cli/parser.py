@@ -79,7 +79,7 @@ class Parsed(LightningCLI):
             self.config_init = self.parser.instantiate(config, instantiators=[(_construct, object, True)])
         except _Refusal as refusal:
             raise UserError(*refusal.args) from None
-        self.datamodule, self.model = self.config_init["data"], self.config_init["model"]
+        self.datamodule, self.model = self.config_init.get("data"), self.config_init["model"]
         self.trainer = self.instantiate_trainer()
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:

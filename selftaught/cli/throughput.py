@@ -82,7 +82,7 @@ def _as_flags(overrides: dict[str, Any]) -> list[str]:
 
 def _time(command: list[str], overrides: dict[str, Any], seconds: float) -> Trial:
     from selftaught.callbacks import stopwatch
-    from selftaught.cli import settings
+    from selftaught.run import settings
 
     watch = {"class_path": f"{stopwatch.__name__}.Stopwatch", "init_args": {"seconds": seconds}}
     quiet = {"trainer.logger": False, "trainer.limit_val_batches": 0, "checkpoint.every_n_train_steps": 10**9}

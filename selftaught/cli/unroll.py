@@ -170,8 +170,9 @@ def policy_of(where: str | None) -> tuple["Policy", "Adaptation"]:
     if where is None or where.endswith(".zip"):
         return policies.from_archive(Path(where).expanduser() if where else policies.BUNDLED), adaptation
 
-    from selftaught.cli.commands import trained_module
+    from selftaught.lightning_modules.loading import load
 
-    module = trained_module(Path(where).expanduser())
+    sys.path.append(os.getcwd())  # for class paths into the user's own modules
+    module = load(where)
     policy = policies.checked(getattr(module, "policy", None), where)
     return policy, getattr(module, "adaptation", adaptation)

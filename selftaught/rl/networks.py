@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from gymnasium import Space, spaces
 from torch import nn
 
 from selftaught.errors import require_at_least
+from selftaught.files.class_paths import Recorded
 from selftaught.machine.cpu import Linear
 from selftaught.rl.spaces import Tensors, is_image, leaves_of, outputs_for
 
@@ -33,8 +34,14 @@ class Network(nn.Module, ABC):
         return self(observations)[0]
 
 
-class Architecture(ABC):
+class Architecture(Recorded, ABC):
     """A network's settings. The network is built once the environment's spaces are known."""
+
+    CHANGEABLE: ClassVar[tuple[str, ...]] = ("dropout",)
+    """Settings that may differ from those that the weights were trained with, as `init_from` would otherwise refuse."""
+
+    def __init__(self) -> None:
+        super().__init__()
 
     @abstractmethod
     def build(self, observations: Space, actions: Space) -> Network: ...

@@ -7,6 +7,7 @@ from gymnasium import Space, spaces
 from torch import nn
 
 from selftaught.errors import UserError
+from selftaught.machine.compiling import caller
 from selftaught.rl.distributions import Categorical, Distribution, Gaussian, MultiCategorical
 from selftaught.rl.moments import Moments, Normaliser
 from selftaught.rl.networks import Architecture
@@ -14,6 +15,9 @@ from selftaught.rl.spaces import Tensors, is_image, leaves_of
 
 
 class Policy(nn.Module):
+    compiles = False
+    """Whether passes with gradients go through `torch.compile`."""
+
     def __init__(self, architecture: Architecture, observations: Space, actions: Space, normalise: bool) -> None:
         super().__init__()
         self.architecture = architecture
@@ -51,7 +55,9 @@ class Policy(nn.Module):
         return Gaussian(outputs.float(), self.network.log_std.float())  # type: ignore[arg-type]
 
     def forward(self, observations: Tensors, masks: torch.Tensor | None) -> tuple[Distribution, torch.Tensor]:
-        outputs, values = self.network(self.normalised(observations))
+        outputs, values = caller(self.compiles and torch.is_grad_enabled(), True)(
+            self.network, self.normalised(observations)
+        )
         return self._distribution(outputs, masks), values.float()
 
     def play(self, observations: Tensors, masks: torch.Tensor | None) -> torch.Tensor:

@@ -9,6 +9,7 @@ import torch
 from gymnasium import Space, spaces
 
 from selftaught.errors import UserError
+from selftaught.files.class_paths import is_unstored, path_of
 from selftaught.rl.networks import Architecture, Network
 from selftaught.rl.spaces import Tensors, is_image, leaves_of
 
@@ -25,10 +26,15 @@ class StableBaselines(Architecture):
     policy: str = "MlpPolicy"
     policy_kwargs: dict[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        """A checkpoint can hold a class only as its path."""
+        given = self.policy_kwargs.items()
+        paths = {key: path_of(value) for key, value in given if _takes_path(key) and isinstance(value, type)}
+        self.policy_kwargs = self.policy_kwargs | {key: path for key, path in paths.items() if not is_unstored(path)}
+
     def resolved_kwargs(self) -> dict[str, Any]:
         def resolved(key: str, value: Any) -> Any:
-            is_path = isinstance(value, str) and (key == "activation_fn" or key.endswith("_class"))
-            return pkgutil.resolve_name(value) if is_path else value
+            return pkgutil.resolve_name(value) if isinstance(value, str) and _takes_path(key) else value
 
         return {key: resolved(key, value) for key, value in self.policy_kwargs.items()}
 
@@ -46,6 +52,10 @@ class StableBaselines(Architecture):
             raise UserError(f"{self.policy} is not a feed-forward actor-critic policy, which is what PPO trains here.")
         del policy.optimizer
         return StableBaselinesNetwork(policy, observations)
+
+
+def _takes_path(key: str) -> bool:
+    return key == "activation_fn" or key.endswith("_class")
 
 
 def _has_channels_last(space: Space) -> bool:

@@ -5,17 +5,20 @@ import os
 import pickle
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.fabric.utilities import cloud_io
 
 from selftaught.errors import UserError
+from selftaught.files.class_paths import class_of, path_of
 from selftaught.files.storage import replacing, sync
 
 FORMAT_VERSION = 1
 HEADER = "selftaught"
-"""The key of a checkpoint's `format`, `module`, `finished` and `metrics_row`."""
+"""The key of a checkpoint's `format`, `module`, `class_path`, `settings`, `finished` and `metrics_row`."""
 
 log = logging.getLogger(__name__)
 _STEP_NAME = re.compile(r"step-(\d+)\.ckpt")
@@ -25,9 +28,19 @@ class DamagedCheckpointError(UserError):
     """The file is cut short, or is no checkpoint."""
 
 
-def header(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Our part of a checkpoint that is being saved, stamped with the format version."""
-    return checkpoint.setdefault(HEADER, {"format": FORMAT_VERSION})
+def header(checkpoint: dict[str, Any], module: object = None) -> dict[str, Any]:
+    """Our part of a checkpoint that is being saved, stamped with the format version and the module's class."""
+    own = checkpoint.setdefault(HEADER, {"format": FORMAT_VERSION})
+    if module is not None:
+        own.update(module=class_of(module).__name__, class_path=path_of(class_of(module)))
+    return own
+
+
+def early_stop(callbacks: Iterable[dict[str, Any]]) -> str | None:
+    """Why `EarlyStopping` ended the run, if the callbacks' states show that it did."""
+    stops = (state for state in callbacks if isinstance(state, dict) and state.get("stopping_reason_message"))
+    reasons = (state["stopping_reason_message"].removesuffix(" Signaling Trainer to stop.") for state in stops)
+    return next((f"EarlyStopping ended it. {reason}" for reason in reasons), None)
 
 
 def check_format(checkpoint: dict[str, Any], name: object = "The checkpoint") -> None:
@@ -62,6 +75,16 @@ def load(path: Path) -> dict[str, Any]:
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise DamagedCheckpointError(f"{path} is not a Lightning checkpoint.")
     check_format(checkpoint, path)
+    return checkpoint
+
+
+def peek(source: Any, weights_only: bool | None) -> dict[str, Any]:
+    """From a path, a URL or an open file, as Lightning's `load_from_checkpoint` takes them."""
+    if weights_only is not False and isinstance(source, str | Path) and "://" not in str(source):
+        return load(Path(source).expanduser())
+    checkpoint = cloud_io._load(source, map_location="cpu", weights_only=weights_only)
+    if hasattr(source, "seek"):
+        source.seek(0)
     return checkpoint
 
 

@@ -1,8 +1,11 @@
 """Where the Trainer stands in its loop, and agreement among ranks.
 
-Beside the strategies, only this file touches Lightning's private state. tests/test_loop.py fails when that changes.
+Beside the strategies and the monitors, only this file touches Lightning's private state. tests/test_loop.py fails when
+that changes.
 """
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -46,10 +49,37 @@ def finished(trainer: Trainer) -> bool:
     return bool(getattr(trainer.datamodule, "finished", False))  # type: ignore[attr-defined]
 
 
+@dataclass
+class Readings:
+    """What this start of the run knows about its metrics, besides their values."""
+
+    first_step: int
+    every_step: bool = False
+    """Whether something monitors a figure of training, which must then never be stale."""
+    measured_at: dict[str, int] = field(default_factory=dict)
+    """The `batches_done` at each name's latest `measure`."""
+
+
+def readings(trainer: Trainer, anew: bool = False) -> Readings:
+    if anew or "_readings" not in vars(trainer):
+        vars(trainer)["_readings"] = Readings(logged_step(trainer))
+    return vars(trainer)["_readings"]
+
+
+def batches_done(trainer: Trainer) -> int:
+    return getattr(trainer.datamodule, "cursor", 0)  # type: ignore[attr-defined]
+
+
 def step_is_logged(trainer: Trainer) -> bool:
     """Whether the current optimiser step gets a row in the logs: one in `log_every_n_steps`, and the run's last."""
     every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-    return bool(trainer.loggers and every) and ((logged_step(trainer) + 1) % every == 0 or finished(trainer))
+    return bool(every) and ((logged_step(trainer) + 1) % every == 0 or finished(trainer))
+
+
+def metrics_are_due(trainer: Trainer) -> bool:
+    """Whether to compute the step's figures: for its row, for a monitor, or so that they exist from the first step."""
+    known = readings(trainer)
+    return known.every_step or known.first_step == logged_step(trainer) or step_is_logged(trainer)
 
 
 def logged_step(trainer: Trainer) -> int:
@@ -57,10 +87,25 @@ def logged_step(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
-def log_row(trainer: Trainer, metrics: dict[str, float]) -> None:
-    """Add to the current step's row. `self.log` costs more per name, and repeats old values in later rows."""
-    for logger in trainer.loggers:
-        logger.log_metrics(metrics, logged_step(trainer))
+def _publish(trainer: Trainer, metrics: Mapping[str, float]) -> None:
+    values = torch.tensor(list(metrics.values()), dtype=torch.float32, device="cpu").unbind()
+    trainer._logger_connector._callback_metrics.update(zip(metrics, values, strict=True))
+
+
+def log_row(trainer: Trainer, metrics: Mapping[str, float], always: bool = False) -> None:
+    """Put figures in `callback_metrics`, and in the current step's row if it has one or `always` gives it one.
+
+    `self.log` costs more per name, and repeats old values in later rows.
+    """
+    _publish(trainer, metrics)
+    for logger in trainer.loggers if always or step_is_logged(trainer) else ():
+        logger.log_metrics(dict(metrics), logged_step(trainer))
+
+
+def measure(trainer: Trainer, metrics: Mapping[str, float]) -> None:
+    """Tell monitors of figures that are measured only now and then. Rows that repeat them then count for nothing."""
+    _publish(trainer, metrics)
+    readings(trainer).measured_at.update(dict.fromkeys(metrics, batches_done(trainer)))
 
 
 def log_results(module: LightningModule, results: dict[str, float]) -> None:
@@ -80,6 +125,12 @@ def validation_follows(trainer: Trainer) -> bool:
     """Whether Lightning validates right after the current batch."""
     fetcher = trainer.fit_loop._data_fetcher
     return fetcher is not None and trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
+
+
+def validates_often(trainer: Trainer) -> bool:
+    """Whether Lightning validates before the epoch's end too."""
+    by_time = trainer._val_check_time_interval is not None  # type: ignore[attr-defined]
+    return trainer.enable_validation and (by_time or (trainer.val_check_batch or 0) < trainer.num_training_batches)
 
 
 def close_epoch(checkpoint: dict[str, Any]) -> None:

@@ -9,12 +9,13 @@ from typing import Any
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
+from selftaught.files.class_paths import Recorded
 from selftaught.files.storage import write_atomically
 from selftaught.machine.extras import require_extra
 from selftaught.run import checkpoints
 
 
-class Wandb(WandbLogger):
+class Wandb(Recorded, WandbLogger):
     """Writes one row for each step. With the `Tracking` callback, charts use the DataModule's own axis.
 
     Args:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from selftaught.errors import UserError
+from selftaught.files.class_paths import Recorded
 from selftaught.run import checkpoints
 from selftaught.run.protocols import Layered
 from selftaught.strategies import shards
@@ -25,7 +26,7 @@ from selftaught.strategies.muon import Muon
 from selftaught.strategies.shards import Piece
 
 
-class Sharded(Strategy):
+class Sharded(Recorded, Strategy):
     _optimizer: Optimizer
     _pieces: list[list[Piece]]
     """For each of the optimiser's groups, this rank's piece of each weight that the module put there."""

@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
 
 from selftaught.errors import UserError
+from selftaught.files.class_paths import Recorded
 from selftaught.language.tokenizer import Tokenizer
 
 
@@ -35,8 +36,14 @@ class Network(nn.Module, ABC):
         """Write the weights as safetensors, with a `config.json`."""
 
 
-class Architecture(ABC):
+class Architecture(Recorded, ABC):
     """A network's settings. The network is built later, once the tokenizer is known and a strategy can shard it."""
+
+    CHANGEABLE: ClassVar[tuple[str, ...]] = ("dropout", "gradient_checkpointing", "vocab_size")
+    """Settings that may differ from those that the weights were trained with, as `init_from` would otherwise refuse."""
+
+    def __init__(self) -> None:
+        super().__init__()
 
     @abstractmethod
     def build(self, tokenizer: Tokenizer, context: int) -> Network: ...
@@ -45,7 +52,7 @@ class Architecture(ABC):
         """The tokenizer that comes with pretrained weights."""
         return None
 
-    def download(self) -> None:  # noqa: B027
+    def download(self) -> None:
         """Put pretrained weights in the cache."""
 
 

@@ -49,6 +49,8 @@ class Decoder(Architecture):
         vocab_size: Null follows the tokenizer. A number refuses any tokenizer of another size.
     """
 
+    CHANGEABLE = (*Architecture.CHANGEABLE, "kv_heads", "hidden")  # the weights' shapes show these two
+
     width: int = 128
     layers: int = 4
     heads: int = 4

@@ -58,6 +58,8 @@ class Pampar(Architecture):
         vocab_size: Null follows the tokenizer. A number refuses any tokenizer of another size.
     """
 
+    CHANGEABLE = (*Architecture.CHANGEABLE, "exit_threshold")
+
     preset: Literal["small", "v3", "large"] = "v3"
     width: int | None = None
     levels: int | None = None
@@ -150,8 +152,11 @@ class PamparNetwork(Network):
         active = torch.ones_like(tokens, dtype=torch.bool)
         levels_run = torch.zeros_like(tokens)
         exit_logits, guesses = [], []
-        offset = int(torch.randint(min(_EXIT_STRIDE, tokens.shape[1]), ())) if self.training else 0
-        sampled = (slice(None), slice(offset, None, _EXIT_STRIDE))
+        length = tokens.shape[1]
+        offset = torch.randint(min(_EXIT_STRIDE, length), ()) if self.training else 0
+        places = (torch.arange(0, length, _EXIT_STRIDE) + offset).to(tokens.device)
+        # Their number stays the same, for a compiled graph, and one that falls beyond the row counts for nothing.
+        sampled, counted = (slice(None), places.clamp(max=length - 1)), (places < length).float()
         for index, level in enumerate(self.levels):
             past = cache.levels[index] if cache else None
             # Only decoding skips work: in a batch, sharded ranks must all run every level.
@@ -180,7 +185,8 @@ class PamparNetwork(Network):
         if not self.training:
             return Output(self._logits(streams, gates), None, statistics)
         settled = (torch.stack(guesses) == guesses[-1]).float()
-        exit_loss = F.binary_cross_entropy_with_logits(torch.stack(exit_logits).float(), settled)
+        exit_loss = F.binary_cross_entropy_with_logits(torch.stack(exit_logits).float(), settled, counted)
+        exit_loss = exit_loss / counted.mean()
         return Output(self._logits(streams, gates), exit_loss, statistics | {"exit_loss": exit_loss.detach()})
 
     def export(self, folder: Path, tokenizer: Tokenizer) -> None:

@@ -23,6 +23,8 @@ class Pretrained(Architecture):
         gradient_checkpointing: Recompute each layer in the backward pass, to save memory.
     """
 
+    CHANGEABLE = (*Architecture.CHANGEABLE, "name", "revision")
+
     name: str
     revision: str | None = None
     gradient_checkpointing: bool = False

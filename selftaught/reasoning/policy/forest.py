@@ -91,6 +91,14 @@ class Forest:
         self.tokens = torch.tensor([token for _, token in nodes], device=device)
         self.positions = torch.tensor(depths, device=device)
 
+    def as_tensors(self) -> dict[str, Any]:
+        """A model's inputs with one mask over all trees, since a compiled graph cannot follow their changing number."""
+        visible = self.tokens.new_zeros(len(self.tokens), len(self.tokens), dtype=torch.bool)
+        for own, seen, masked in self._trees:
+            visible[own, seen] = masked.visible[0]
+        inputs = {"input_ids": self.tokens[None], "position_ids": self.positions[None], "use_cache": False}
+        return inputs | {"attention_mask": visible[None, None]}
+
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         if self.remembered is not None:
             self.remembered[layer] = (key, value)

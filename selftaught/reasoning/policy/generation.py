@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from selftaught.errors import DivergenceError, require_at_least
+from selftaught.files.class_paths import Recorded
 from selftaught.reasoning.policy.model import Policy
 
 
@@ -33,8 +34,11 @@ class Completion(NamedTuple):
     cut_short: bool
 
 
-class Generator(ABC):
+class Generator(Recorded, ABC):
     """Samples from the policy's current weights. An inference engine would copy them from `policy.model` first."""
+
+    def __init__(self) -> None:
+        super().__init__()
 
     @abstractmethod
     def generate(

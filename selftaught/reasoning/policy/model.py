@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from selftaught.errors import UserError, require_at_least
 from selftaught.files.hub import from_pretrained
 from selftaught.machine import cpu
+from selftaught.machine.compiling import caller
 from selftaught.reasoning.policy import forest
 from selftaught.reasoning.policy.decoding import Decoding, RowDecoding, TreeDecoding, padded
 
@@ -29,6 +30,8 @@ class Lora:
         alpha: An adapter's output is scaled by `alpha / rank`.
         targets: Names of the layers to adapt. Null is every linear layer but the output's.
     """
+
+    CHANGEABLE = ("targets",)  # the weights' names show them
 
     rank: int = 16
     alpha: float = 32.0
@@ -49,6 +52,9 @@ class Scores(NamedTuple):
 
 class Policy(nn.Module):
     """`model` and `tokenizer` are transformers' own. Dropout is always off, so that sampling and training agree."""
+
+    compiles = False
+    """Whether passes with gradients go through `torch.compile`."""
 
     def __init__(
         self,
@@ -77,6 +83,7 @@ class Policy(nn.Module):
             self.critic = nn.Linear(self.model.get_output_embeddings().weight.shape[1], 1)
             nn.init.zeros_(self.critic.weight)
             nn.init.zeros_(self.critic.bias)
+            self.model.get_output_embeddings().register_forward_pre_hook(_keep_input)
         if gradient_checkpointing:
             if not self.model.supports_gradient_checkpointing:
                 raise UserError(f"{name} does not support gradient_checkpointing. Turn it off.")
@@ -138,7 +145,7 @@ class Policy(nn.Module):
     ) -> Scores:
         """Score each prompt's answers under the distribution that sampling at `temperature` draws from."""
         self._drop_nothing()
-        device = self.model.device
+        device, compiles = self.model.device, self.compiles and torch.is_grad_enabled()
         rows = [[prompt + answer[:-1] for answer in answers] for prompt, answers in groups]
         targets = torch.tensor([token for _, answers in groups for answer in answers for token in answer])
         starts = [len(prompt) - 1 for prompt, answers in groups for _ in answers]
@@ -147,7 +154,9 @@ class Policy(nn.Module):
             paths = [path for group in layout.paths for path in group]
             nodes = torch.tensor([node for path, start in zip(paths, starts, strict=True) for node in path[start:]])
             kept, index = nodes.unique(return_inverse=True)
-            inputs = forest.inputs_of(layout) | {"logits_to_keep": kept.to(device)}
+            inputs = (layout.as_tensors() if compiles else forest.inputs_of(layout)) | {
+                "logits_to_keep": kept.to(device)
+            }
         else:
             flat = [row for group in rows for row in group]
             inputs = {"input_ids": padded(flat, device), "use_cache": False}
@@ -157,11 +166,11 @@ class Policy(nn.Module):
                 inputs["logits_to_keep"] = width = width - skipped
             spans = enumerate(zip(starts, flat, strict=True))
             index = torch.cat([torch.arange(start, len(row)) + n * width - skipped for n, (start, row) in spans])
-        with _input_of(self.model.get_output_embeddings()) as hidden:
-            logits = self.model(**inputs).logits.flatten(0, 1)
+        logits = caller(compiles, True)(self.model, **inputs).logits.flatten(0, 1)
+        hidden = vars(self.model.get_output_embeddings()).pop("last_input", None)
         index = index.to(device)
         log_probs, entropies = _log_probs(logits, index, targets.to(device), temperature, entropy)
-        values = None if self.critic is None else self.critic(hidden[0].flatten(0, 1)).float()[index, 0]
+        values = None if self.critic is None else self.critic(hidden.flatten(0, 1)).float()[index, 0]
         return Scores(log_probs, entropies, values)
 
     def _drop_nothing(self) -> None:
@@ -221,11 +230,8 @@ def _add_adapters(model: Any, lora: Lora) -> None:
         raise UserError(f"Cannot add LoRA adapters: {error}") from error
 
 
-@contextmanager
-def _input_of(layer: nn.Module) -> Iterator[list[Tensor]]:
-    seen: list[Tensor] = []
-    with layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        yield seen
+def _keep_input(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+    layer.last_input = inputs[0]
 
 
 def _log_probs(

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 from selftaught.errors import UserError, WorkerError, require_at_least
+from selftaught.files.class_paths import Recorded
 from selftaught.machine.hardware import cores
 from selftaught.reasoning.code.sandbox import frames, values, worker
 
@@ -49,7 +50,7 @@ class Outcome(NamedTuple):
         return values.decode(self.encoded)
 
 
-class Sandbox:
+class Sandbox(Recorded):
     """A warm pool of workers. Each program gets a new process that the kernel isolates.
 
     It has no network and no environment, cannot signal or start processes or threads, reads only Python's own files,

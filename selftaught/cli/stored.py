@@ -1,0 +1,62 @@
+"""A run's stored settings as the first layer of a command's."""
+
+import logging
+from typing import Any
+
+from selftaught.cli.configs import Layer
+from selftaught.errors import UserError
+from selftaught.files import class_paths
+from selftaught.files.yaml_files import flatten
+
+log = logging.getLogger(__name__)
+_ONLY_FOR_TRAINING = ("logger", "strategy", "devices", "num_nodes", "max_steps", "max_time", "limit_val_batches")
+
+
+def for_resuming(saved: Layer, step: int) -> Layer:
+    """The run's settings, without a `max_steps` that it has already paused at."""
+    trainer = saved.get("trainer") or {}
+    if 0 <= trainer.get("max_steps", -1) <= step:
+        del trainer["max_steps"]
+    return saved
+
+
+def for_evaluating(saved: Layer, needs_data: bool) -> Layer:
+    """The run's settings for one process, on whatever hardware is here, with no tracker."""
+    trainer = saved.get("trainer") or {}
+    for key in _ONLY_FOR_TRAINING + ("accelerator",) * (trainer.get("accelerator") != "cpu"):
+        trainer.pop(key, None)
+    for key in [key for key, value in trainer.items() if _missing(value)]:
+        log.info("Going on without trainer.%s, which only the script that trained this run can make.", key)
+        del trainer[key]
+    if not needs_data and _missing(saved.get("data")):
+        del saved["data"]
+    return saved
+
+
+def _missing(value: Any) -> bool:
+    """Whether it is, or holds, an object that was not stored or a class of the training script's."""
+    if isinstance(value, dict | list):
+        return any(map(_missing, value.values() if isinstance(value, dict) else value))
+    return class_paths.is_unstored(value) or (isinstance(value, str) and value.startswith("__main__."))
+
+
+def completed(saved: Layer, layers: list[Layer], flags: list[str]) -> list[Layer]:
+    """`saved` and then `layers`. These or the flags must give whatever a script's run could not store."""
+    given = {key for layer in layers for key in flatten(layer)}
+    given |= {flag.removeprefix("--").partition("=")[0].replace(".init_args", "") for flag in flags}
+    missing = {key: value for key, value in flatten(saved).items() if _missing(value)}
+    if lacking := [key for key in missing if not any(f"{key}.".startswith(f"{each}.") for each in given)]:
+        raise UserError(
+            "A script trained this run, with objects that the command line cannot make again:"
+            + "".join(f"\n  {key} is {missing[key]}" for key in lacking)
+            + "\nUse that script, or give each as a setting, with its class in a module that can be imported."
+        )
+    return [_without_missing(saved) if missing else saved, *layers]
+
+
+def _without_missing(layer: Layer) -> Layer:
+    return {
+        key: _without_missing(value) if isinstance(value, dict) else value
+        for key, value in layer.items()
+        if not _missing(value.get("class_path") if isinstance(value, dict) else value)
+    }
