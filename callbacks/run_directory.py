@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from selftaught.callbacks import DivergenceGuard, Preemption, Progress, Throughput, Tracking
 from selftaught.callbacks.checkpointer import Checkpointer
@@ -69,6 +70,9 @@ class RunDirectory:
         if any(isinstance(each, WandbLogger | TensorBoardLogger) for each in trackers):
             defaults.append(Tracking())
         callbacks = given + [each for each in defaults if not any(isinstance(other, type(each)) for other in given)]
+        keys = [each.state_key for each in given if is_overridden("state_dict", each, Callback)]
+        if twice := next((key for key in keys if keys.count(key) > 1), None):
+            raise UserError(f"The callback {twice} is given twice. To change a recipe's, name it in a config file.")
         callbacks.sort(key=lambda callback: not isinstance(callback, DivergenceGuard))  # before any that may save
         if arguments.get("enable_progress_bar") is not False and not any(isinstance(c, ProgressBar) for c in given):
             callbacks.append(Progress())

@@ -19,6 +19,9 @@ class _Unbuilt(Parsed):
     def instantiate_classes(self) -> None:
         """Nothing is downloaded or read."""
 
+    def _set_seed(self) -> None:
+        """Nor is anything drawn, and Lightning would say what it seeded."""
+
 
 def describe(names: list[str]) -> str:
     sys.path.append(os.getcwd())  # for class paths into the user's own modules

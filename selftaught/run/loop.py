@@ -77,9 +77,9 @@ def step_is_logged(trainer: Trainer) -> bool:
 
 
 def metrics_are_due(trainer: Trainer) -> bool:
-    """Whether to compute the step's figures: for its row, for a monitor, or so that they exist from the first step."""
-    known = readings(trainer)
-    return known.every_step or known.first_step == logged_step(trainer) or step_is_logged(trainer)
+    """Whether to compute the step's figures: for its row, for a callback, or since a `fit` begins or ends with it."""
+    known, step = readings(trainer), logged_step(trainer)
+    return known.every_step or step in (known.first_step, trainer.max_steps - 1) or step_is_logged(trainer)
 
 
 def logged_step(trainer: Trainer) -> int:

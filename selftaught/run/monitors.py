@@ -10,14 +10,16 @@ This uses their private methods. tests/test_monitors.py fails when those change.
 """
 
 import logging
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 
 from selftaught.errors import UserError, did_you_mean
+from selftaught.files.class_paths import class_of
 from selftaught.run import loop
 from selftaught.run.protocols import KeepsRun
 
@@ -69,8 +71,7 @@ class Monitors(Callback):
             if config.reduce_on_plateau and (config.interval == "step" or not self._has_epochs):
                 self._take_over(config)
         self._unseen = {watcher: False for watcher in self.watchers if not trainer.fast_dev_run}  # type: ignore[attr-defined]
-        wanted = [getattr(each, "monitor", None) for each in (*trainer.callbacks, *trainer.lr_scheduler_configs)]  # type: ignore[attr-defined]
-        self._readings.every_step = any("/" in name and not name.startswith("val/") for name in wanted if name)
+        self._readings.every_step = any(map(_may_read_any_step, (*trainer.callbacks, *trainer.lr_scheduler_configs)))  # type: ignore[attr-defined]
         saved, self._restored = self._restored, {}
         self._taken, self._counts, self._validated = (saved.get(key, {}) for key in ("taken", "counts", "validated"))
         self._readings.measured_at.update(saved.get("measured_at", {}))
@@ -159,7 +160,7 @@ class Monitors(Callback):
         logged = trainer.callback_metrics
         sources = [trainer.lightning_module, trainer.datamodule, *trainer.callbacks]  # type: ignore[attr-defined]
         late = tuple(prefix for each in sources for prefix in getattr(each, "LATE_METRICS", ()))
-        known = all(type(each).__module__.startswith(("selftaught.", "lightning.", "torch.")) for each in sources)
+        known = all(map(_is_known, sources))
         for watcher, warned in list(self._unseen.items()):
             name, family = watcher.name, watcher.name.partition("/")[0] + "/"
             if name in logged:
@@ -189,6 +190,20 @@ class Monitors(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._restored = state_dict
+
+
+def _is_known(part: object) -> bool:
+    """Whether we can tell what it logs and reads."""
+    ours = class_of(part).__module__.startswith(("selftaught.", "lightning."))
+    return ours and not isinstance(part, LambdaCallback)
+
+
+def _may_read_any_step(reader: object) -> bool:
+    """Of a callback or a scheduler's config. Otherwise our figures of training are computed only for logged rows."""
+    if not _is_known(reader):
+        return True
+    names = [getattr(reader, "monitor", None), *re.findall(r"{([^:}]*)", getattr(reader, "filename", None) or "")]
+    return any("/" in name and not name.startswith("val/") for name in names if name)
 
 
 def _saving(callback: ModelCheckpoint, save_best: Callable[..., None]) -> Callable[..., None]:
