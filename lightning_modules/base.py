@@ -134,11 +134,13 @@ class Learner(Recorded, LightningModule):
     # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.header(checkpoint, self)["design"] = {self.DESIGN: self._design()}
         checkpoint[self.CHECKPOINT_KEY] = self._essentials()
-        # A subclass's `save_hyperparameters` keeps objects, with which the checkpoint would not load safely.
-        arguments = class_paths.describe_arguments(self.hparams)
-        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = {k: v for k, v in arguments.items() if not k.startswith("_")}
+        described = class_paths.describe_arguments(checkpoint.pop(self.CHECKPOINT_HYPER_PARAMS_KEY, {}))
+        arguments = {name: value for name, value in described.items() if not name.startswith("_")}
+        checkpoints.header(checkpoint, self).update(design={self.DESIGN: self._design()}, hyper_parameters=arguments)
+        # LightningCLI lets what is under Lightning's key overrule its flags, and can parse it in one of its modes only.
+        if self.hparams_initial:  # a subclass has asked for that, with `save_hyperparameters`
+            checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = {name: described[name] for name in self.hparams_initial}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoints.section(checkpoint, self.CHECKPOINT_KEY, type(self).__name__)
@@ -201,8 +203,8 @@ class Learner(Recorded, LightningModule):
 
 def _arguments_in(checkpoint: dict[str, Any], path: Path, warn: bool = True) -> dict[str, Any]:
     """Of the module that saved it. An older checkpoint leaves them to its run's config."""
-    if "design" in checkpoint.get(checkpoints.HEADER, {}):
-        return checkpoint.get(LightningModule.CHECKPOINT_HYPER_PARAMS_KEY, {})
+    if "hyper_parameters" in checkpoint.get(checkpoints.HEADER, {}):
+        return checkpoint[checkpoints.HEADER]["hyper_parameters"]
     if saved := settings.stored(checkpoint, path):
         return saved["model"].get("init_args", {})
     if warn:

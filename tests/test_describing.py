@@ -74,7 +74,7 @@ def test_a_plain_trainers_checkpoint_rebuilds_its_module(request, name):
     trainer.fit(module, data)
     for weights_only in (False, True):
         trainer.save_checkpoint("a.ckpt", weights_only=weights_only)
-        json.dumps(torch.load("a.ckpt", weights_only=True)["hyper_parameters"])
+        json.dumps(torch.load("a.ckpt", weights_only=True)["selftaught"])
         loaded = selftaught.load("a.ckpt")
         assert type(loaded) is type(module)
         assert not any(each.training for each in loaded.modules())

@@ -32,7 +32,7 @@ def describe(names: list[str]) -> str:
         raise UserError("--plain needs a recipe, which overlays may follow: selftaught configs cartpole ddp --plain")
     settings = _Unbuilt("fit", layers, [], Path()).settings()
     defaults = inspect.signature(Trainer).parameters
-    trainer = {key: value for key, value in settings["trainer"].items() if value != defaults[key].default}
+    trainer = {key: value for key, value in settings["trainer"].items() if value not in ([], defaults[key].default)}
     if not isinstance(trainer.get("val_check_interval"), int | str | dict):
         trainer.pop("check_val_every_n_epoch", None)  # or Lightning's own ModelCheckpoint would never save
     threads, _ = settings.pop("threads"), settings.pop("checkpoint")

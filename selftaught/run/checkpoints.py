@@ -18,7 +18,7 @@ from selftaught.files.storage import replacing, sync
 
 FORMAT_VERSION = 1
 HEADER = "selftaught"
-"""The key of a checkpoint's `format`, `module`, `class_path`, `settings`, `finished` and `metrics_row`."""
+"""The key of our part of a checkpoint, which docs/architecture.md lists."""
 
 log = logging.getLogger(__name__)
 _STEP_NAME = re.compile(r"step-(\d+)\.ckpt")
