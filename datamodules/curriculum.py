@@ -10,21 +10,23 @@ import numpy as np
 import torch
 
 from selftaught.datamodules.experience import Experience, Once
-from selftaught.errors import UserError, require_at_least
+from selftaught.datamodules.feedback import how_to_feed_back, one_loss_each
+from selftaught.errors import UserError, listed, require_at_least
 from selftaught.files.storage import write_atomically
 from selftaught.language.batches import IGNORED, HeldOutBatches, Reader, TextBatch
 from selftaught.language.corpus import Corpus
 from selftaught.language.holdout import Holdout
-from selftaught.language.learning_progress import LearningProgress
 from selftaught.language.library import STANDARD_LIBRARY
 from selftaught.language.replay import ParetoReplay
-from selftaught.language.samplers import Sampler, TopicFacts
 from selftaught.language.streams import Streams
 from selftaught.language.tokenizer import Tokenizer, load_tokenizer, require_same_tokenizer, saved_tokenizer
 from selftaught.language.tokenizer_training import MIN_VOCAB_SIZE, TRAINERS
 from selftaught.machine.console import printable
 from selftaught.run import loop
 from selftaught.run.exhibits import Exhibit, Table
+from selftaught.sampling import LearningProgress, Sampler
+from selftaught.sampling.base import Topic
+from selftaught.sampling.steering import Steering
 
 _NOTES_SHOWN = 20
 
@@ -44,7 +46,7 @@ class Curriculum(Experience):
         context: Tokens in a row.
         batch_size: Rows in a batch, on each rank.
         total_steps: Optimiser steps in the whole run, and the horizon of the learning rate. Null never ends.
-        sampler: `LearningProgress` (the default), `Uniform`, `Proportional`, `Curiosity`, or a `Sampler` of your own.
+        sampler: `LearningProgress` (the default), `Uniform`, `Proportional`, `Fixed`, `Curiosity`, or your own.
         replay: A `ParetoReplay`, or null for none.
         validation_fraction: The share of each topic held out for validation and the sampler's probes.
         test_fraction: The share of each topic held out for `test`.
@@ -102,6 +104,15 @@ class Curriculum(Experience):
         self.streams: dict[str, Streams] = {}
         self._recent_losses: deque[float] = deque(maxlen=100)
         self._probed_tokens = 0
+        self._has_drawn = False
+
+    @property
+    def sampler(self) -> Sampler:
+        return self._steering.sampler
+
+    @sampler.setter
+    def sampler(self, sampler: Sampler) -> None:
+        self._steering = Steering(sampler, type(self).__name__, "losses")
 
     # Preparing
 
@@ -124,9 +135,8 @@ class Curriculum(Experience):
                 topics.append((topic, streams))
         if not topics:
             raise UserError(f"{corpus.root} holds too little text to train on.")
-        self.sampler.start([TopicFacts(t.name, t.level, len(streams.train)) for t, streams in topics], self.context)
-        if not self.has_checkpoint:
-            self.sampler.begin_run()
+        offered = [Topic(topic.name, topic.level, len(streams.train)) for topic, streams in topics]
+        self._steering.start(offered, self.context, not self.has_checkpoint, trainer.is_global_zero)
         self.streams = {topic.name: streams for topic, streams in topics}
         self._fingerprints = {topic.name: topic.fingerprint for topic, _ in topics}
         self._windows = np.zeros(len(topics), np.int64)
@@ -206,6 +216,9 @@ class Curriculum(Experience):
         """Choose the rows of a whole optimiser step, the same on every rank. How it is divided then changes nothing."""
         trainer = self.attached
         shape = (trainer.accumulate_grad_batches, trainer.world_size, self.batch_size)
+        if self._has_drawn:
+            self._steering.require_heard(how_to_feed_back(trainer.lightning_module))
+        self._has_drawn = True
         self._step_losses: list[torch.Tensor] = []
         self._replaying = False
         if self.replay and self.replay.is_due(self.step):
@@ -215,7 +228,7 @@ class Curriculum(Experience):
             return
         if tokens := self.sampler.probe_tokens_wanted():
             self.sampler.observe_probe(self._probe(tokens))
-        topics = self.sampler.draw(int(np.prod(shape)), self.shared_rng())
+        topics = self._steering.draw(int(np.prod(shape)), self.shared_rng(), self.step)
         numbers = np.empty_like(topics)
         for row, topic in enumerate(topics):
             numbers[row] = self._windows[topic]
@@ -237,6 +250,7 @@ class Curriculum(Experience):
 
     def feed_back(self, losses: torch.Tensor) -> None:
         trainer = self.attached
+        losses = one_loss_each(losses, self.batch_size, "feed_back was given")
         self._step_losses.append(losses)
         if self.replay and losses.isfinite().all():
             for row, loss in enumerate(losses.tolist()):
@@ -247,28 +261,23 @@ class Curriculum(Experience):
         if not self.starts_step:
             return
         everyone = loop.gather(trainer, torch.stack(self._step_losses)).transpose(0, 1).double().numpy()
-        fresh = (self._topics >= 0) & np.isfinite(everyone)
-        self.sampler.observe(self._topics[fresh], everyone[fresh])
+        self._steering.observe(self._topics, everyone)
         self._recent_losses.append(float(everyone.mean()))
         if loop.metrics_are_due(trainer):
             loop.log_row(trainer, self._statistics())
 
     def _statistics(self) -> dict[str, float]:
-        weights, losses = self.sampler.by_name(self.sampler.weights()), self.sampler.by_name(self.sampler.losses)
         return {
             "train/tokens": self.consumed["tokens"],
             "train/loss_last_100": float(np.mean(self._recent_losses)),
             "curriculum/probe_tokens": self._probed_tokens,
             **{f"curriculum/{name}": value for name, value in self.sampler.statistics().items()},
-            **{f"topic_weight/{name}": weight for name, weight in weights.items()},
-            **{f"topic_loss/{name}": loss for name, loss in losses.items() if np.isfinite(loss)},
+            **self._steering.metrics(self._steering.shares()),
             **{f"replay/{name}": value for name, value in (self.replay.statistics() if self.replay else {}).items()},
         }
 
     def exhibits(self, scratch: Path) -> dict[str, Exhibit]:
-        weights, losses = self.sampler.by_name(self.sampler.weights()), self.sampler.by_name(self.sampler.losses)
-        rows = [[name, weight, losses[name] if np.isfinite(losses[name]) else None] for name, weight in weights.items()]
-        return {"topic_mixture": Table(["topic", "weight", "loss"], rows)}
+        return {"topic_mixture": Table(["topic", "weight", "loss"], self._steering.table())}
 
     # Held-out data
 
@@ -297,15 +306,14 @@ class Curriculum(Experience):
         return {
             "library": self._fingerprints,
             "holdout": astuple(self.holdout),
-            "sampler": self.sampler.state_dict(),
+            **self._steering.state(),
             "windows": self.sampler.by_name(self._windows),
             "recent_losses": list(self._recent_losses),
             "probed_tokens": self._probed_tokens,
         }
 
     def _changed_topics(self, state: dict[str, Any]) -> str:
-        changed = sorted({name for name, _ in state["library"].items() ^ self._fingerprints.items()})
-        return ", ".join(changed[:10]) + ", ..." * (len(changed) > 10)
+        return listed(sorted({name for name, _ in state["library"].items() ^ self._fingerprints.items()}))
 
     def check_shared_state(self, state: dict[str, Any]) -> None:
         known = state["library"].keys() & self.streams.keys()
@@ -325,7 +333,7 @@ class Curriculum(Experience):
                 f"These topics have changed since the checkpoint: {changed}. Restore them, go on regardless with "
                 "--data.accept_changes true, or start a new run with --model.init_from."
             )
-        self.sampler.load_state_dict(state["sampler"])
+        self._steering.load(state)
         self._windows = self.sampler.in_order(state["windows"], 0)
         self._recent_losses = deque(state["recent_losses"], maxlen=self._recent_losses.maxlen)
         self._probed_tokens = state["probed_tokens"]

@@ -27,6 +27,11 @@ def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     return f"Did you mean {nearest[0]}?" if nearest else ""
 
 
+def listed(names: Iterable[str], most: int = 10) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + ", ..." * (len(names) > most)
+
+
 def require_at_least(minimum: float, **settings: float | None) -> None:
     """Refuse, by name, each setting that is below `minimum` or not finite. `None` passes."""
     for name, value in settings.items():

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from selftaught import UserError
 from selftaught.language import Curiosity, LearningProgress, Proportional, Uniform
 from selftaught.language.curiosity import Profile
-from selftaught.language.samplers import TopicFacts
+from selftaught.sampling.base import Topic
 
 ROWS, CONTEXT = 16, 128
 
 
 def started(sampler, levels=(1, 1, 1), sizes=None):
     sizes = sizes or [10**9] * len(levels)
-    sampler.start([TopicFacts(f"t{i}", *facts) for i, facts in enumerate(zip(levels, sizes, strict=True))], CONTEXT)
+    sampler.start([Topic(f"t{i}", *facts) for i, facts in enumerate(zip(levels, sizes, strict=True))], CONTEXT)
     sampler.begin_run()
     return sampler
 

@@ -16,7 +16,7 @@ import numpy as np
 from selftaught.errors import UserError, require_at_least
 from selftaught.files.records import read_json
 from selftaught.language.library import MAX_LEVEL
-from selftaught.language.samplers import MASTERY_LOSS, Sampler, TopicFacts
+from selftaught.sampling.base import MASTERY_LOSS, Sampler, Topic
 
 _HISTORY, _LATEST, _RESTING, _SHORTLIST = 20, 5, 5, 3
 
@@ -54,6 +54,9 @@ class Curiosity(Sampler):
         start_from: The original's `motor_v3.json`, whose level and histories the run starts with.
     """
 
+    hears = "losses"
+    _ACCOUNTED = ("profiles", "level", "masteries", "recent", "visiting", "visit_losses")
+
     def __init__(
         self,
         steps_per_visit: int = 20,
@@ -67,7 +70,7 @@ class Curiosity(Sampler):
         self.mastery_loss = mastery_loss
         self.start_from = start_from
 
-    def start(self, topics: Sequence[TopicFacts], context: int) -> None:
+    def start(self, topics: Sequence[Topic], context: int) -> None:
         super().start(topics, context)
         self.profiles = {topic.name: Profile() for topic in topics}
         self.level = 1

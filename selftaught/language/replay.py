@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from selftaught.errors import require_at_least
+from selftaught.files.class_paths import Recorded
 
 SCORED_TOKENS = 200
 _NOVELTY_HISTORY = 20
@@ -87,7 +88,7 @@ class Memory:
         return 3 if score >= 0.85 and self.frequency >= 3 else 2 if score >= 0.6 else 1 if score >= 0.3 else 0
 
 
-class ParetoReplay:
+class ParetoReplay(Recorded):
     """Keeps the most important sequences that this rank has trained on, and spends a step on them now and then.
 
     Args:

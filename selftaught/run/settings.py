@@ -3,6 +3,8 @@
 import copy
 import logging
 import os
+import pkgutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +49,10 @@ def with_absolute_paths(settings: Layer, parts: dict[str, Any]) -> Layer:
 
 
 def _same(saved: Any, given: Any) -> bool:
-    """A path was stored in full, and may since have gone."""
+    """A path was stored in full, and may since have gone. One of our classes may have two import paths."""
+    if saved != given and all(isinstance(each, str) and each.startswith("selftaught.") for each in (saved, given)):
+        with suppress(ImportError, AttributeError, ValueError):
+            return pkgutil.resolve_name(saved) is pkgutil.resolve_name(given)
     return saved == given or (isinstance(given, str) and saved == os.path.abspath(given))
 
 

@@ -6,7 +6,7 @@ The idea is ADO's (Jiang et al., arXiv 2410.11820): prefer topics whose loss can
 - Only a new best counts. Noise that is forgotten and learned again earns nothing either.
 - Weight stops growing once progress is clear. Progress follows weight, so weight in proportion to progress starves
   whichever topics fall behind first.
-- A topic's weight fades after several passes over its text, because its probe also gains from the other topics.
+- A topic's weight fades after several passes over its data, because its probe also gains from the other topics.
 """
 
 from collections.abc import Sequence
@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from selftaught.errors import require_at_least, require_fraction
-from selftaught.language.samplers import Sampler, TopicFacts
+from selftaught.sampling.base import Sampler, Topic
 
-_SPAN = 8  # progress is the fall in loss since an eighth of the tokens so far
+_SPAN = 8  # progress is the fall in loss since an eighth of the run so far
 _PROBE_GROWTH = 1.1  # progress is measured in log time, so probes can thin out
 
 
@@ -25,13 +25,17 @@ class LearningProgress(Sampler):
     """Mixes topics within each batch, by their progress on held-out probes.
 
     Args:
-        probe_tokens: Held-out tokens of each topic in a probe.
-        probe_budget: The most tokens that probes may score, as a share of the tokens trained on.
+        probe_tokens: Held-out tokens of each topic in a probe of `Curriculum`.
+        probe_budget: The most that probes may score, as a share of what is trained on.
         saturation: The share of the topics' mean progress that earns a full weight. Below it, weight falls with the
             square of progress.
-        passes: The number of passes over a topic's text at which its weight is halved.
+        passes: The number of passes over a topic's data at which its weight is halved.
         floor: The share of rows that is spread evenly, so that no topic is dropped for good.
+        probe_examples: Held-out examples of each source in a probe of `Mixture`.
     """
+
+    hears = "losses"
+    _ACCOUNTED = ("_sizes", "_history", "_preference")
 
     def __init__(
         self,
@@ -40,8 +44,9 @@ class LearningProgress(Sampler):
         saturation: float = 0.4,
         passes: float = 6.0,
         floor: float = 0.01,
+        probe_examples: int = 16,
     ) -> None:
-        require_at_least(1, probe_tokens=probe_tokens)
+        require_at_least(1, probe_tokens=probe_tokens, probe_examples=probe_examples)
         require_at_least(0.001, saturation=saturation, probe_budget=probe_budget, passes=passes)
         require_fraction(floor=floor)
         self.probe_tokens = probe_tokens
@@ -49,19 +54,26 @@ class LearningProgress(Sampler):
         self.saturation = saturation
         self.passes = passes
         self.floor = floor
+        self.probe_examples = probe_examples
 
-    def start(self, topics: Sequence[TopicFacts], context: int) -> None:
+    def start(self, topics: Sequence[Topic], context: int) -> None:
         super().start(topics, context)
-        self._sizes = np.array([topic.tokens for topic in topics])
+        self._sizes = np.array([topic.size for topic in topics])
         self._history: list[tuple[int, np.ndarray]] = []
-        """Tokens trained at each probe, and each topic's best loss by then."""
+        """Units trained on at each probe, and each topic's best loss by then."""
         self._preference = np.ones(len(topics))
 
+    def probe_rows_wanted(self) -> int:
+        return self.probe_examples if self._probe_is_due(self.probe_examples) else 0
+
     def probe_tokens_wanted(self) -> int:
+        return self.probe_tokens if self._probe_is_due(-(-self.probe_tokens // self.context)) else 0
+
+    def _probe_is_due(self, rows: int) -> bool:
         trained, last = int(self.rows.sum()) * self.context, self._history[-1][0] if self._history else 0
-        cost = len(self.topics) * -(-self.probe_tokens // self.context) * self.context
+        cost = len(self.topics) * rows * self.context
         due = (trained - last) * self.probe_budget >= cost and trained >= last * _PROBE_GROWTH
-        return self.probe_tokens if due and len(self.topics) > 1 else 0
+        return due and len(self.topics) > 1
 
     def observe_probe(self, losses: np.ndarray) -> None:
         trained = int(self.rows.sum()) * self.context
@@ -85,9 +97,9 @@ class LearningProgress(Sampler):
         return (1 - self.floor) * preference / preference.sum() + self.floor / len(self.topics)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"history": [(tokens, self.by_name(best)) for tokens, best in self._history]}
+        return super().state_dict() | {"history": [(units, self.by_name(best)) for units, best in self._history]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._history = [(tokens, self.in_order(best, np.nan)) for tokens, best in state["history"]]
+        self._history = [(units, self.in_order(best, np.nan)) for units, best in state["history"]]
         self._prefer()

@@ -1,0 +1,158 @@
+"""The base of all samplers. Every rank runs the same one on the same results.
+
+A sampler deals in topics, whatever a DataModule offers as such, and in rows, which are single draws. Sizes are in the
+DataModule's unit, of which a row holds `context`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+
+from selftaught.errors import UserError
+from selftaught.files.class_paths import Recorded
+
+MASTERY_LOSS = 1.3
+_LOSS_MEMORY = 0.9
+
+Signal = Literal["losses", "rewards"]
+
+
+class Topic(NamedTuple):
+    name: str
+    level: int
+    size: int
+    """Units to train on."""
+
+    @property
+    def tokens(self) -> int:
+        """`size`, as a library's samplers call it."""
+        return self.size
+
+
+class Sampler(Recorded, ABC):
+    """Draws each row's topic by `weights`. A subclass may also ask for probes: losses on fixed held-out rows.
+
+    Example::
+
+        class Hardest(Sampler):
+            def weights(self):
+                return np.nan_to_num(self.losses, nan=10.0)
+
+    A subclass's attributes are checkpointed with the run. One that cannot be is reported, and needs a `state_dict`.
+    """
+
+    hears: ClassVar[Signal | None] = "losses"
+    """What `observe` must be given. None suits any DataModule, and needs no feedback."""
+    upcoming_step = 0
+    """The optimiser step that is being drawn, from 0. It leads `steps` where batches are chosen ahead."""
+    _ACCOUNTED: ClassVar[tuple[str, ...]] = ("_arguments", "topics", "context", "upcoming_step")
+    """The attributes that this class saves or makes again by itself."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def start(self, topics: Sequence[Topic], context: int) -> None:
+        """Set up for `topics`, in which each row is `context` units."""
+        self.topics = list(topics)
+        self.context = context
+        self.steps = 0
+        """Steps heard."""
+        self.rows = np.zeros(len(topics), np.int64)
+        """Rows heard from each topic."""
+        self.losses = np.full(len(topics), np.nan)
+        """The running mean of what was heard from each topic; NaN until it is first drawn."""
+
+    def begin_run(self) -> None:
+        """Runs after `start` in a new run only, where a resumed one has `load_state_dict`."""
+
+    @abstractmethod
+    def weights(self) -> np.ndarray:
+        """Each topic's probability, or numbers in proportion to it."""
+
+    def draw(self, rows: int, rng: np.random.Generator) -> np.ndarray:
+        """The topics of one optimiser step's rows. Systematic sampling keeps each step's mix close to the weights."""
+        edges = checked_weights(self).cumsum()
+        points = (rng.random() + np.arange(rows)) / rows * edges[-1]
+        # Rounding can put a point on the last edge, which belongs to the last topic that has any weight.
+        topics = np.minimum(edges.searchsorted(points, side="right"), edges.searchsorted(edges[-1]))
+        rng.shuffle(topics)
+        return topics
+
+    def observe(self, topics: np.ndarray, losses: np.ndarray) -> None:
+        """Hear one step's fresh rows, from all ranks: each row's topic, and its loss or reward."""
+        self.steps += 1
+        counts = np.bincount(topics, minlength=len(self.topics))
+        self.rows += counts
+        (drawn,) = counts.nonzero()
+        means = np.bincount(topics, losses)[drawn] / counts[drawn]
+        before = self.losses[drawn]
+        self.losses[drawn] = np.where(np.isnan(before), means, _LOSS_MEMORY * before + (1 - _LOSS_MEMORY) * means)
+
+    def probe_rows_wanted(self) -> int:
+        """Held-out rows of each topic to score before the next draw; 0 for no probe."""
+        return 0
+
+    def probe_tokens_wanted(self) -> int:
+        """The same in units, for a DataModule that can score part of a row."""
+        return self.probe_rows_wanted() * self.context
+
+    def observe_probe(self, losses: np.ndarray) -> None:
+        """Hear each topic's mean loss on its probe; NaN for a topic with nothing held out."""
+
+    def statistics(self) -> dict[str, float]:
+        """`level` is the mean difficulty drawn, and `mastered` counts topics whose running loss is low."""
+        level = float(shares(self) @ [topic.level for topic in self.topics])
+        return {"level": level, "mastered": int((self.losses < MASTERY_LOSS).sum())}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and primitives, with topics by name so that their number can grow."""
+        return {"steps": self.steps, "rows": self.by_name(self.rows), "losses": self.by_name(self.losses)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps = state["steps"]
+        self.rows = self.in_order(state["rows"], 0)
+        self.losses = self.in_order(state["losses"], np.nan)
+
+    def by_name(self, values: np.ndarray) -> dict[str, Any]:
+        return {topic.name: value for topic, value in zip(self.topics, values.tolist(), strict=True)}
+
+    def in_order(self, values: dict[str, Any], default: float) -> np.ndarray:
+        return np.array([values.get(topic.name, default) for topic in self.topics])
+
+
+# These are functions, so that no subclass's own names can clash with them.
+
+
+def overrides(sampler: Sampler, method: str) -> bool:
+    return getattr(type(sampler), method) is not getattr(Sampler, method)
+
+
+def checked_weights(sampler: Sampler) -> np.ndarray:
+    given, count = sampler.weights(), len(sampler.topics)
+    try:
+        weights = np.asarray(given)
+    except (ValueError, TypeError, RuntimeError):
+        weights = np.asarray(None)
+    if weights.dtype.kind not in "biuf":
+        fault = f"a {type(given).__name__} that is no array of numbers"
+    elif weights.shape != (count,):
+        fault = f"the shape {weights.shape} for {count} choices"
+    elif weights.min() >= 0 and 0 < weights.sum() < np.inf:
+        return weights
+    elif len(bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
+        fault = f"{weights[bad[0]]} for {sampler.topics[bad[0]].name!r}"
+    else:
+        fault = "a sum that is not finite" if weights.any() else "all zeros"
+    raise UserError(
+        f"{type(sampler).__name__}.weights() gave {fault} at step {sampler.upcoming_step}. A sampler's weights must be "
+        "one number for each choice: finite, not negative, and not all zero."
+    )
+
+
+def shares(sampler: Sampler) -> np.ndarray:
+    """The weights, summing to 1."""
+    weights = checked_weights(sampler)
+    total = weights.sum()
+    return weights if abs(total - 1) < 1e-6 and weights.dtype.kind == "f" else weights / total
