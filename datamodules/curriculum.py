@@ -61,6 +61,7 @@ class Curriculum(Experience):
     """Settings that may differ when a run resumes. The library may move, because its text is compared."""
     PATHS = ("corpus", "tokenizer", "sampler.start_from")
     """Settings that a run's config stores as absolute paths, where they name something on disk."""
+    LATE_METRICS = ("topic_loss/",)
 
     tokenizer: Tokenizer
 
@@ -104,7 +105,6 @@ class Curriculum(Experience):
         self.streams: dict[str, Streams] = {}
         self._recent_losses: deque[float] = deque(maxlen=100)
         self._probed_tokens = 0
-        self._has_drawn = False
 
     @property
     def sampler(self) -> Sampler:
@@ -216,9 +216,7 @@ class Curriculum(Experience):
         """Choose the rows of a whole optimiser step, the same on every rank. How it is divided then changes nothing."""
         trainer = self.attached
         shape = (trainer.accumulate_grad_batches, trainer.world_size, self.batch_size)
-        if self._has_drawn:
-            self._steering.require_heard(how_to_feed_back(trainer.lightning_module))
-        self._has_drawn = True
+        self._steering.require_heard(how_to_feed_back(trainer.lightning_module))
         self._step_losses: list[torch.Tensor] = []
         self._replaying = False
         if self.replay and self.replay.is_due(self.step):
@@ -228,7 +226,7 @@ class Curriculum(Experience):
             return
         if tokens := self.sampler.probe_tokens_wanted():
             self.sampler.observe_probe(self._probe(tokens))
-        topics = self._steering.draw(int(np.prod(shape)), self.shared_rng(), self.step)
+        topics, _ = self._steering.draw(int(np.prod(shape)), self.shared_rng(), self.step)
         numbers = np.empty_like(topics)
         for row, topic in enumerate(topics):
             numbers[row] = self._windows[topic]
@@ -272,7 +270,7 @@ class Curriculum(Experience):
             "train/loss_last_100": float(np.mean(self._recent_losses)),
             "curriculum/probe_tokens": self._probed_tokens,
             **{f"curriculum/{name}": value for name, value in self.sampler.statistics().items()},
-            **self._steering.metrics(self._steering.shares()),
+            **self._steering.metrics(),
             **{f"replay/{name}": value for name, value in (self.replay.statistics() if self.replay else {}).items()},
         }
 

@@ -1,16 +1,22 @@
+import io
 import json
 import math
+import random
+import threading
+from collections import Counter, defaultdict, deque
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selftaught import UserError
-from selftaught.language import Curiosity, LearningProgress, Proportional, Uniform
-from selftaught.language.curiosity import Profile
+from selftaught import UserError, language, sampling
+from selftaught.sampling import Curiosity, Fixed, LearningProgress, Proportional, Sampler, Uniform
 from selftaught.sampling.base import Topic
+from selftaught.sampling.curiosity import Profile
+from selftaught.sampling.steering import Steering
 
 ROWS, CONTEXT = 16, 128
 
@@ -134,3 +140,127 @@ def test_curiosity_starts_from_the_originals_state_file():
     Path("motor_v3.json").write_text("[]")
     with pytest.raises(UserError, match=r"not a motor_v3\.json"):
         started(Curiosity(start_from="motor_v3.json"))
+
+
+def steered(sampler, names="abc"):
+    steering = Steering(sampler, "Mine", "losses")
+    steering.start([Topic(name, 1, 10) for name in names], 1, new_run=True, reports=True)
+    return steering
+
+
+def stored(steering):
+    torch.save(steering.state(), file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+class Given(Sampler):
+    def __init__(self, given):
+        self.given = given
+
+    def weights(self):
+        return self.given
+
+
+@given(
+    weights=st.lists(st.just(0.0) | st.floats(1e-9, 1e9), min_size=1, max_size=9).filter(any),
+    rows=st.integers(1, 200),
+    seed=st.integers(0, 99),
+)
+def test_each_topic_is_drawn_within_one_row_of_its_share(weights, rows, seed):
+    topics, _ = steered(Given(weights), "abcdefghi"[: len(weights)]).draw(rows, np.random.default_rng(seed), 0)
+    counts, weights = np.bincount(topics, minlength=len(weights)), np.array(weights)
+    assert abs(counts - rows * weights / weights.sum()).max() < 1 + 1e-6
+    assert not counts[weights == 0].any()
+
+
+@pytest.mark.parametrize(
+    ("weights", "fault"),
+    [
+        ([1, np.nan, 1], "nan for 'b'"),
+        ([1, 1, np.inf], "inf for 'c'"),
+        ([-1, 3, 1], "-1 for 'a'"),
+        ([0, 0, 0], "all zeros"),
+        ([1, 1], r"the shape \(2,\) for 3 choices"),
+        (None, "a NoneType"),
+        ({"a": 1}, "a dict"),
+    ],
+)
+@pytest.mark.parametrize("draws_itself", [False, True])
+def test_weights_are_checked(weights, fault, draws_itself):
+    own = {"draw": lambda self, rows, rng: np.zeros(rows, int)} if draws_itself else {}
+    with pytest.raises(UserError, match=rf"Mine\.weights\(\) gave {fault}.* at step 7"):
+        steered(type("Mine", (Given,), own)(weights)).draw(4, np.random.default_rng(0), 7)
+
+
+def test_a_temperature_evens_sizes_out():
+    assert started(Proportional(temperature=2), sizes=[1, 4, 25]).weights() == pytest.approx([1 / 8, 2 / 8, 5 / 8])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "either weights"),
+        ({"weights": {"a": 1}, "schedule": {0: {"a": 1}}}, "either weights"),
+        ({"weights": {"a": -1}}, "-1 for 'a'"),
+        ({"weights": {"a": math.nan}}, "nan for 'a'"),
+        ({"weights": {"a": 0}}, "all zero"),
+        ({"weights": [1, 2]}, "give them as"),
+        ({"schedule": {5: {"a": 1}}}, "step 0"),
+        ({"schedule": {"a": 1}}, "keys must be steps"),
+        ({"schedule": {0: {"web": 1}, 900: {"cod": 1}}}, "'cod', but the names are web, code. Did you mean code"),
+    ],
+)
+def test_fixed_refuses_at_the_start(arguments, message):
+    with pytest.raises(UserError, match=message):
+        steered(Fixed(**arguments), ["web", "code"])
+
+
+def test_the_language_package_exports_the_same_classes():
+    assert all(getattr(language, name) is getattr(sampling, name) for name in set(sampling.__all__) - {"Fixed"})
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        np.arange(6, dtype=np.float32).reshape(2, 3),
+        np.int64(3),
+        torch.ones(2),
+        deque([1.5], 4),
+        {(1, 2): {"a"}},
+        Counter("aab"),
+        defaultdict(list, a=[np.zeros(0)]),
+        np.random.default_rng(5),
+        np.random.RandomState(5),
+        random.Random(5),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_subclass_gets_its_attributes_back(value, caplog):
+    def shown(each):
+        return (type(each), each.random() if hasattr(each, "random") else repr(each))
+
+    before, after = steered(Given([1, 1, 1])), steered(Given([1, 1, 1]))
+    before.sampler.mine = value
+    after.load(stored(before))
+    assert shown(after.sampler.mine) == shown(value)
+    assert not caplog.text
+
+
+def test_state_that_cannot_come_back_is_reported(caplog):
+    before = steered(Given([1, 1, 1]))
+    before.sampler.lock, before.sampler.seen = threading.Lock(), np.ones(3)
+    state = stored(before)
+    assert "Given's state in lock cannot be saved" in caplog.text
+    steered(Given([1, 1]), "ab").load(state)
+    assert "seen was saved for other topics" in caplog.text
+    assert "lock did not come back" in caplog.text
+    before.load({"sampler": state["sampler"]})  # as an earlier release wrote it
+    assert "lock, seen is not in this checkpoint" in caplog.text
+
+
+def test_a_subclass_that_may_need_no_feedback_is_warned_once(caplog):
+    steering = steered(Given([1, 1, 1]))
+    for step in range(3):
+        steering.require_heard("Feed it.")
+        steering.draw(4, np.random.default_rng(0), step)
+    assert caplog.text.count("Given has heard no losses") == 1

@@ -30,6 +30,7 @@ from transformers import AutoModelForCausalLM
 # Lengths that put the second step in the middle of a rollout, and validation after it.
 SETTINGS = {
     "curriculum": ["--model.network.dropout", 0, "--model.network.layers", 2, "--data.replay", "null"],
+    "mixture": ["--model.dropout", 0],
     "ppo": ["--model.final_lr_ratio", 1, "--data.rollout_steps", 16, "--data.minibatch_size", 8, "--data.epochs", 2],
     "reptile": ["--model.final_lr_ratio", 1, "--data.tasks_per_step", 3, "--data.total_steps", 5],
     "rlvr": ["--model.kl_coefficient", 0.1, "--data.rounds", 2, "--data.eval_samples", 2, "--model.lr", 1e-4],

@@ -68,7 +68,9 @@ def test_a_rank_that_dies_ends_the_job_with_an_error(workload, monkeypatch):
     spawn(*workload, *TWO_RANKS, "--trainer.callbacks", "support.Fault", status=(1, -signal.SIGKILL))
 
 
-def test_a_checkpoint_of_another_workload_is_refused_by_name(cli, workload):
+@pytest.mark.parametrize("name", [each for each in workloads.NAMES if each != "mixture"])  # whose module is a user's
+def test_a_checkpoint_of_another_workload_is_refused_by_name(cli, request, name):
+    workload = workloads.command(name, request)
     Path("other").mkdir()
     torch.save({"state_dict": {}, "selftaught": {"format": 1, "module": "Forecaster"}}, "other/a.ckpt")
     assert "saved by Forecaster" in cli(*workload, "--model.init_from", "other/a.ckpt", status=2).err

@@ -7,7 +7,7 @@ from test_reptile import SMALL as REPTILE
 from test_rlvr import TINY as TINY_RLVR
 from tiny_models import PROBLEMS, write_records
 
-NAMES = ("curriculum", "ppo", "reptile", "rlvr")
+NAMES = ("curriculum", "mixture", "ppo", "reptile", "rlvr")
 
 
 def command(name, request):
@@ -16,6 +16,9 @@ def command(name, request):
         Path("rlvr.yaml").write_text(yaml.safe_dump(TINY_RLVR))
         fit = ["fit", "--config", "rlvr", "--config", "rlvr.yaml", "--model.name", request.getfixturevalue("model")]
         fit += ["--model.estimator", "ppo", "--data.rounds", 1]
+    elif name == "mixture":
+        fit = ["fit", "--config", "mixture", "--model.width", 16, "--data.total_steps", 8, "--data.batch_size", 4]
+        fit += ["--data.sampler.probe_examples", 1, "--data.sampler.probe_budget", 1, "--trainer.val_check_interval", 4]
     elif name == "ppo":
         fit = ["fit", "--config", "cartpole", "--data.env", "Pendulum-v1", "--model.normalize_observations", "true"]
         fit += ["--data.num_envs", 2, "--data.total_env_steps", 256, "--data.eval_max_steps", 5]

@@ -9,7 +9,7 @@ _HOMES = ("lightning_modules", "datamodules", "callbacks", "strategies", "tracke
 
 def short_names() -> dict[str, str]:
     """Each one's class path."""
-    homes = [importlib.import_module(f"selftaught.{name}") for name in (*_HOMES, "blockblast")]
+    homes = [importlib.import_module(f"selftaught.{name}") for name in (*_HOMES, "blockblast", "sampling")]
     return {name: f"{home.__name__}.{name}" for home in homes for name in home.__all__}
 
 

@@ -26,6 +26,18 @@ class Recorded:
         return made
 
 
+def forget_lists(thing: Recorded, mappings: list[Any]) -> None:
+    """Where one of `mappings` was an argument of `thing`, the lists in it count as `unstored`."""
+
+    def kept(value: Any) -> Any:
+        if not (isinstance(value, Mapping) and any(value is each for each in mappings)):
+            return value
+        return {key: unstored("list") if isinstance(each, list | tuple) else each for key, each in value.items()}
+
+    args, kwargs = vars(thing)["_arguments"]
+    vars(thing)["_arguments"] = (tuple(map(kept, args)), {name: kept(value) for name, value in kwargs.items()})
+
+
 def class_of(thing: object) -> type:
     """Its own class, beneath the one that FSDP puts in its place."""
     return next(each for each in type(thing).__mro__ if not each.__module__.startswith("torch.distributed"))

@@ -11,10 +11,10 @@ from typing import Any
 from selftaught.errors import UserError
 from selftaught.files.records import read_json
 from selftaught.machine.console import printable
+from selftaught.sampling.base import MAX_LEVEL
 
 STANDARD_LIBRARY = "python-stdlib"
 TOPIC_LIMIT = 10_000
-MAX_LEVEL = 6
 
 _INDEX_DEPTH = 20
 _LITTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini"}

@@ -10,7 +10,7 @@ from selftaught.report.markup import Html, joined, table, tag
 from selftaught.report.pictures import pictures_of
 from selftaught.report.runs import Curve, Run
 
-_AXES = {"train/tokens": "tokens", "train/env_steps": "environment steps"}
+_AXES = {"train/tokens": "tokens", "train/env_steps": "environment steps", "train/examples": "examples"}
 _HEADLINES = (
     *("val/loss", "train/loss", "eval/stages_mean", "eval/return_mean", "rollout/return_mean", "rollout/length_mean"),
     *("val/return_mean", "train/return_last", "train/modelled_return_last", "rollout/reward", "round/pass@1"),

@@ -1,7 +1,8 @@
 """What to train on next. A DataModule offers the choices, and a sampler weighs them by what it hears of the results."""
 
 from selftaught.sampling.base import Sampler
+from selftaught.sampling.curiosity import Curiosity
 from selftaught.sampling.learning_progress import LearningProgress
 from selftaught.sampling.static import Fixed, Proportional, Uniform
 
-__all__ = ["Fixed", "LearningProgress", "Proportional", "Sampler", "Uniform"]
+__all__ = ["Curiosity", "Fixed", "LearningProgress", "Proportional", "Sampler", "Uniform"]

@@ -14,6 +14,7 @@ from selftaught.errors import UserError
 from selftaught.files.class_paths import Recorded
 
 MASTERY_LOSS = 1.3
+MAX_LEVEL = 6
 _LOSS_MEMORY = 0.9
 
 Signal = Literal["losses", "rewards"]
@@ -73,12 +74,7 @@ class Sampler(Recorded, ABC):
 
     def draw(self, rows: int, rng: np.random.Generator) -> np.ndarray:
         """The topics of one optimiser step's rows. Systematic sampling keeps each step's mix close to the weights."""
-        edges = checked_weights(self).cumsum()
-        points = (rng.random() + np.arange(rows)) / rows * edges[-1]
-        # Rounding can put a point on the last edge, which belongs to the last topic that has any weight.
-        topics = np.minimum(edges.searchsorted(points, side="right"), edges.searchsorted(edges[-1]))
-        rng.shuffle(topics)
-        return topics
+        return systematic_draw(checked_weights(self), rows, rng)
 
     def observe(self, topics: np.ndarray, losses: np.ndarray) -> None:
         """Hear one step's fresh rows, from all ranks: each row's topic, and its loss or reward."""
@@ -103,7 +99,7 @@ class Sampler(Recorded, ABC):
 
     def statistics(self) -> dict[str, float]:
         """`level` is the mean difficulty drawn, and `mastered` counts topics whose running loss is low."""
-        level = float(shares(self) @ [topic.level for topic in self.topics])
+        level = float(shares(checked_weights(self)) @ [topic.level for topic in self.topics])
         return {"level": level, "mastered": int((self.losses < MASTERY_LOSS).sum())}
 
     def state_dict(self) -> dict[str, Any]:
@@ -151,8 +147,16 @@ def checked_weights(sampler: Sampler) -> np.ndarray:
     )
 
 
-def shares(sampler: Sampler) -> np.ndarray:
+def systematic_draw(weights: np.ndarray, rows: int, rng: np.random.Generator) -> np.ndarray:
+    edges = weights.cumsum()
+    points = (rng.random() + np.arange(rows)) / rows * edges[-1]
+    # Rounding can put a point on the last edge, which belongs to the last topic that has any weight.
+    topics = np.minimum(edges.searchsorted(points, side="right"), edges.searchsorted(edges[-1]))
+    rng.shuffle(topics)
+    return topics
+
+
+def shares(weights: np.ndarray) -> np.ndarray:
     """The weights, summing to 1."""
-    weights = checked_weights(sampler)
     total = weights.sum()
     return weights if abs(total - 1) < 1e-6 and weights.dtype.kind == "f" else weights / total

@@ -24,6 +24,10 @@ _PROBE_GROWTH = 1.1  # progress is measured in log time, so probes can thin out
 class LearningProgress(Sampler):
     """Mixes topics within each batch, by their progress on held-out probes.
 
+    Example::
+
+        Mixture(train, val, sampler=LearningProgress())
+
     Args:
         probe_tokens: Held-out tokens of each topic in a probe of `Curriculum`.
         probe_budget: The most that probes may score, as a share of what is trained on.

@@ -13,7 +13,12 @@ from selftaught.sampling.base import Sampler, Topic
 
 
 class Uniform(Sampler):
-    """Every topic equally often, whatever its size."""
+    """Every topic equally often, whatever its size.
+
+    Example::
+
+        Mixture(train, sampler=Uniform())
+    """
 
     hears = None
 
@@ -23,6 +28,10 @@ class Uniform(Sampler):
 
 class Proportional(Sampler):
     """Each topic in proportion to its size, as if all were shuffled together.
+
+    Example::
+
+        Mixture(train, sampler=Proportional(temperature=2))
 
     Args:
         temperature: A topic's weight is its size to the power of 1 / temperature, so a high one evens the topics out.

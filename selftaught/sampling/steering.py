@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from selftaught.errors import UserError
-from selftaught.sampling.base import Sampler, Signal, Topic, checked_weights, overrides, shares
+from selftaught.errors import UserError, listed
+from selftaught.sampling.base import Sampler, Signal, Topic, checked_weights, overrides, shares, systematic_draw
 from selftaught.sampling.keeping import Keeper
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,9 @@ class Steering:
         """`reports` says whether this is the rank that prints warnings."""
         self.sampler.start(topics, context)
         self._keeper, self._reports = Keeper(self.sampler, reports), reports
-        self._heard = False
+        self._has_drawn = self._heard = self._warned = False
+        self._not_finite = ""
+        """Where the first result that was not finite came from."""
         if new_run:
             self.sampler.begin_run()
 
@@ -43,53 +45,70 @@ class Steering:
             return self.sampler.probe_rows_wanted()
         return -(-self.sampler.probe_tokens_wanted() // self.sampler.context)
 
-    def draw(self, rows: int, rng: np.random.Generator, step: int) -> np.ndarray:
+    def draw(self, rows: int, rng: np.random.Generator, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's topic, and the weights that they were drawn by."""
         sampler = self.sampler
-        sampler.upcoming_step = step
+        sampler.upcoming_step, self._has_drawn = step, True
         if not overrides(sampler, "draw"):
-            return sampler.draw(rows, rng)
-        checked_weights(sampler)
+            weights = checked_weights(sampler)
+            return systematic_draw(weights, rows, rng), weights.copy()
         topics, count = np.asarray(sampler.draw(rows, rng)), len(sampler.topics)
         if topics.shape != (rows,) or topics.dtype.kind not in "iu" or topics.min() < 0 or topics.max() >= count:
             raise UserError(
                 f"{self.name}.draw() gave {np.array2string(topics, threshold=8)} at step {step}. "
                 f"It must give {rows} whole numbers from 0 to {count - 1}."
             )
-        return topics.astype(np.int64, copy=False)
+        return topics.astype(np.int64, copy=False), checked_weights(sampler).copy()
 
     def observe(self, topics: np.ndarray, results: np.ndarray) -> None:
         """One step's rows. A negative topic, or a result that is not finite, is left out."""
-        self._heard = True
-        usable = (topics >= 0) & np.isfinite(results)
-        self.sampler.observe(topics[usable], results[usable])
+        usable = np.isfinite(results) & (topics >= 0)
+        if not usable.all():
+            if not self._not_finite and (bad := np.unique(topics[~usable & (topics >= 0)]).tolist()):
+                self._not_finite = listed(repr(self.sampler.topics[each].name) for each in bad)
+            topics, results = topics[usable], results[usable]
+        self._heard = self._heard or bool(len(topics))
+        self.sampler.observe(topics.ravel(), results.ravel())
 
     def require_heard(self, remedy: str) -> None:
-        """Call it once a step has been trained on."""
+        """Call it before each step. A run that has diverged has by then been stopped for that."""
+        if self._has_drawn and not self._heard and not self.sampler.rows.any():
+            self._heard = True
+            self._complain_of_silence(remedy)
+        if self._not_finite and not self._warned:
+            self._warned = True
+            self._warn(f"Some {self._signal} from {self._not_finite} are not finite. {self.name} leaves all such out.")
+
+    def _complain_of_silence(self, remedy: str) -> None:
         sampler = self.sampler
-        if self._heard or sampler.hears is None or sampler.steps:
+        listens = self.probes or overrides(sampler, "observe")
+        if sampler.hears is None and not listens:
             return
+        if self._not_finite:
+            raise UserError(f"The first step's {self._signal} are all NaN or infinite, so {self.name} cannot adapt.")
         message = f"{self.name} has heard no {self._signal}, so it cannot adapt. {remedy}"
-        declared = any("hears" in vars(kind) for kind in type(sampler).__mro__ if kind is not Sampler)
-        if declared or self.probes or overrides(sampler, "observe"):
+        if listens or any("hears" in vars(kind) for kind in type(sampler).__mro__ if kind is not Sampler):
             raise UserError(f"{message} Or choose a sampler that needs none: Uniform, Proportional or Fixed.")
-        self._heard = True  # it may not read what it hears, so the run goes on
+        self._warn(f"{message} If it needs none, set `hears = None` in its class.")  # it may never read them
+
+    def _warn(self, message: str) -> None:
         if self._reports:
-            log.warning("%s If it needs none, set `hears = None` in its class.", message)
+            log.warning("%s", message)
 
-    def shares(self) -> np.ndarray:
-        return shares(self.sampler)
-
-    def metrics(self, weights: np.ndarray) -> dict[str, float]:
+    def metrics(self, weights: np.ndarray | None = None) -> dict[str, float]:
+        """`weights` stand in for the sampler's present ones."""
+        drawn = self.sampler.by_name(shares(checked_weights(self.sampler) if weights is None else weights))
         losses = self.sampler.by_name(self.sampler.losses)
         kind = "loss" if self._signal == "losses" else "reward"
         return {
-            **{f"topic_weight/{name}": weight for name, weight in self.sampler.by_name(weights).items()},
+            **{f"topic_weight/{name}": share for name, share in drawn.items()},
             **{f"topic_{kind}/{name}": loss for name, loss in losses.items() if np.isfinite(loss)},
         }
 
     def table(self) -> list[list[Any]]:
         """Each topic's name, share and running result."""
-        rows = zip(self.sampler.topics, self.shares().tolist(), self.sampler.losses.tolist(), strict=True)
+        sampler = self.sampler
+        rows = zip(sampler.topics, shares(checked_weights(sampler)).tolist(), sampler.losses.tolist(), strict=True)
         return [[topic.name, share, loss if np.isfinite(loss) else None] for topic, share, loss in rows]
 
     def state(self) -> dict[str, Any]:

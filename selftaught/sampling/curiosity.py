@@ -15,8 +15,7 @@ import numpy as np
 
 from selftaught.errors import UserError, require_at_least
 from selftaught.files.records import read_json
-from selftaught.language.library import MAX_LEVEL
-from selftaught.sampling.base import MASTERY_LOSS, Sampler, Topic
+from selftaught.sampling.base import MASTERY_LOSS, MAX_LEVEL, Sampler, Topic
 
 _HISTORY, _LATEST, _RESTING, _SHORTLIST = 20, 5, 5, 3
 
@@ -46,6 +45,10 @@ class Profile:
 
 class Curiosity(Sampler):
     """Visits one topic at a time, and rises through levels as topics are mastered.
+
+    Example::
+
+        Curriculum("my_texts", sampler=Curiosity(steps_per_visit=20))
 
     Args:
         steps_per_visit: Optimiser steps spent on a topic before the next is chosen.
@@ -114,7 +117,10 @@ class Curiosity(Sampler):
 
     def observe(self, topics: np.ndarray, losses: np.ndarray) -> None:
         super().observe(topics, losses)
-        if self.visiting is None or not len(losses):
+        if self.visiting is None:
+            return
+        losses = losses[topics == self.weights().argmax()]  # rows that were chosen ahead may be an earlier visit's
+        if not len(losses):
             return
         self.visit_losses.append(float(losses.mean()))
         if len(self.visit_losses) >= self.steps_per_visit:

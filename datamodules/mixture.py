@@ -1,0 +1,337 @@
+"""A user's own data sets, served to their own module in the mix that a sampler chooses from its losses."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.utils.data import ConcatDataset, DataLoader, Dataset
+
+from selftaught.datamodules.batch_workers import leave_signals_to_the_trainer, made_by_workers
+from selftaught.datamodules.experience import Experience
+from selftaught.datamodules.feedback import how_to_feed_back, one_loss_each
+from selftaught.datamodules.probes import Probe, first_ranks_buffers
+from selftaught.datamodules.sources import Batches, Order, Shuffles, checked_sources, seed_numpy_and_python
+from selftaught.errors import UserError, listed, require_at_least
+from selftaught.files import class_paths
+from selftaught.run import loop
+from selftaught.run.exhibits import Exhibit, Table
+from selftaught.sampling import LearningProgress, Sampler
+from selftaught.sampling.base import Topic, overrides
+from selftaught.sampling.steering import Steering
+from selftaught.strategies.base import require_supported
+
+_AHEAD_FOR_WORKERS = 8
+
+log = logging.getLogger(__name__)
+
+
+class _Plan(NamedTuple):
+    """One optimiser step's examples for all ranks: by accumulated batch, then by rank, then by row."""
+
+    sources: list[int]
+    indices: list[int]
+    seed: int
+    weights: list[float]
+    """What it was drawn by."""
+
+
+class Mixture(Experience):
+    """Fills each batch from named data sets, in shares that a sampler adapts to the module's losses.
+
+    The module has `example_losses(batch)`, which returns one loss for each example, and its `training_step` passes
+    them to `self.trainer.datamodule.feed_back`.
+
+    Example::
+
+        data = Mixture(train={"lab": lab, "web": web}, val={"lab": lab_val, "web": web_val}, total_steps=2000)
+        Trainer().fit(module, data)
+
+    Args:
+        train: Map-style data sets, by name.
+        val: Held-out examples under the same names, for the sampler's probes. Validation runs on all of them.
+        sampler: `LearningProgress` (the default), `Uniform`, `Proportional`, `Fixed`, or a `Sampler` of your own.
+        batch_size: Examples in a batch, on each rank.
+        total_steps: Optimiser steps in the whole run. Null never ends.
+        test: Data sets under any names. `test` runs on all of them.
+        collate_fn: Makes a batch of a list of examples, which come from several data sets. Null stacks them.
+        num_workers: Processes that load batches, for each rank. 0 loads them in the rank's own.
+        batches_ahead: How far ahead batches are chosen, and so how late feedback acts. Null is 0 without workers, and
+            otherwise 8, or one for each worker if that is more. A resumed run keeps the number that it began with.
+    """
+
+    CHANGEABLE = ("num_workers", "test")
+    """Settings that may differ when a run resumes."""
+    LATE_METRICS = ("topic_loss/",)
+
+    def __init__(
+        self,
+        train: dict[str, Dataset],
+        val: dict[str, Dataset] | None = None,
+        sampler: Sampler | None = None,
+        batch_size: int = 32,
+        total_steps: int | None = 1000,
+        test: dict[str, Dataset] | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+        batches_ahead: int | None = None,
+    ) -> None:
+        super().__init__(total_steps)
+        require_at_least(1, batch_size=batch_size)
+        require_at_least(0, num_workers=num_workers, batches_ahead=batches_ahead)
+        if batches_ahead is None:
+            batches_ahead = max(_AHEAD_FOR_WORKERS, num_workers) if num_workers else 0
+        if batches_ahead < num_workers:
+            raise UserError(f"batches_ahead is {batches_ahead}; set it to at least num_workers, {num_workers}.")
+        self._steering = Steering(LearningProgress() if sampler is None else sampler, type(self).__name__, "losses")
+        self.train = checked_sources(train, "train")
+        self.val = self._matched(val)
+        self.test = {} if test is None or test == {} else checked_sources(test, "test")
+        self.batch_size = batch_size
+        self.collate_fn = collate_fn
+        self.num_workers = num_workers
+        self.batches_ahead = batches_ahead
+        class_paths.forget_lists(self, [train, val, test])  # of examples, which are data and no setting
+        self._batches = Batches(self.train, collate_fn)
+        self._probe = Probe(self.val, collate_fn, batch_size)
+        self._shuffles = Shuffles([len(source) for source in self.train.values()])
+        self._plans: dict[int, _Plan] = {}
+        """By step, from the current one on."""
+        self._losses: dict[int, torch.Tensor] = {}
+        """The current step's, by their batch's place in it."""
+        self._probed = 0
+        self._started = False
+        self._from_workers: Iterator[Any] | None = None
+
+    @property
+    def sampler(self) -> Sampler:
+        return self._steering.sampler
+
+    def _matched(self, val: Any) -> dict[str, Any]:
+        if val is None or val == {}:
+            if self._steering.probes:
+                raise UserError(
+                    f"{self._steering.name} probes held-out examples, but Mixture has no val. Give val a data set for "
+                    f"each of {listed(self.train)}, or choose Uniform, Proportional or Fixed."
+                )
+            return {}
+        val = checked_sources(val, "val")
+        faults = {"lacks": self.train.keys() - val.keys(), "has the unknown": val.keys() - self.train.keys()}
+        if found := " and ".join(f"{fault} {listed(sorted(names))}" for fault, names in faults.items() if names):
+            raise UserError(f"val {found}. It needs the same names as train: {listed(self.train)}.")
+        return {name: val[name] for name in self.train}
+
+    # Preparing
+
+    def prepare_data(self) -> None:
+        """Start the sampler, and refuse what cannot train. The command line calls this before it starts ranks."""
+        trainer = self.trainer
+        if trainer is None or trainer.state.fn != "fit":
+            return
+        if self._steering.probes and not callable(getattr(trainer.lightning_module, "example_losses", None)):
+            raise UserError(
+                f"{type(trainer.lightning_module).__name__} has no example_losses(batch), with which "
+                f"{self._steering.name} scores held-out examples. Add it, returning one loss for each example."
+            )
+        if not self._started:
+            topics = [Topic(name, 1, len(source)) for name, source in self.train.items()]
+            self._steering.start(topics, 1, not self.has_checkpoint, trainer.is_global_zero)
+            self._started = True
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        require_supported(self.attached)
+        Mixture.prepare_data(self)
+        callbacks = self.attached.callbacks  # type: ignore[attr-defined]
+        if not any(isinstance(callback, _Hooks) for callback in callbacks):
+            callbacks.insert(0, _Hooks())
+        if stage == "fit" and not self.val and type(self).val_dataloader is Mixture.val_dataloader:
+            self.skip_validation()
+
+    def teardown(self, stage: str) -> None:
+        self._from_workers = None
+        super().teardown(stage)
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._from_workers = None
+        super().on_exception(exception)
+
+    @property
+    def consumed(self) -> dict[str, int]:
+        return {"examples": self.cursor * self.attached.world_size * self.batch_size}
+
+    # Training
+
+    def next_batch(self, rng: np.random.Generator) -> Any:
+        trainer = self.attached
+        accumulated = trainer.accumulate_grad_batches
+        step, part = divmod(self.cursor, accumulated)
+        if not part:
+            self._steering.require_heard(how_to_feed_back(trainer.lightning_module))
+        while step + len(self._plans) <= (self.cursor + self.batches_ahead) // accumulated:
+            self._plan(step + len(self._plans))
+        if workers := min(self.num_workers, self.batches_ahead):
+            if self._from_workers is None:
+                pin = trainer.strategy.root_device.type == "cuda"
+                self._from_workers = made_by_workers(
+                    self._batches, self._order, self.cursor, workers, self.batches_ahead, pin
+                )
+            batch = next(self._from_workers)
+        else:
+            batch = self._batches[self._order(self.cursor)]
+        # The step draws the same numbers wherever its batch was made.
+        seed = int(rng.bit_generator.random_raw())
+        torch.default_generator.manual_seed(seed)
+        seed_numpy_and_python(seed)
+        return batch
+
+    def _plan(self, step: int) -> None:
+        """Choose a whole optimiser step, the same on every rank. How it is divided then changes nothing."""
+        trainer = self.attached
+        if examples := self._steering.probe_rows_wanted():
+            self.sampler.observe_probe(self._probe(trainer, examples, self.seed))
+            self._probed += self._probe.rows(examples)
+        rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(0, step)))
+        sources, weights = (each.tolist() for each in self._steering.draw(self._rows_in_step, rng, step))
+        seed = int(rng.bit_generator.random_raw()) // 2
+        self._plans[step] = _Plan(sources, self._shuffles.take(sources, self.seed), seed, weights)
+
+    @property
+    def _rows_in_step(self) -> int:
+        return self.attached.accumulate_grad_batches * self.attached.world_size * self.batch_size
+
+    def _order(self, cursor: int) -> Order:
+        trainer = self.attached
+        step, part = divmod(cursor, trainer.accumulate_grad_batches)
+        plan, number = self._plans[step], part * trainer.world_size + trainer.global_rank
+        rows = slice(number * self.batch_size, (number + 1) * self.batch_size)
+        return Order(plan.sources[rows], plan.indices[rows], plan.seed + number)
+
+    def feed_back(self, losses: torch.Tensor) -> None:
+        """Take the loss of each example of the current training batch. Outside training, it does nothing."""
+        if self.trainer is None or not self.trainer.training:
+            return
+        step, part = divmod(self.cursor - 1, self.trainer.accumulate_grad_batches)
+        if step not in self._plans:
+            raise UserError("feed_back came after its step had ended. Call it in training_step.")
+        self._losses[part] = one_loss_each(losses, self.batch_size, "feed_back was given").clone()
+
+    def _after_batch(self) -> None:
+        if not self.starts_step or (plan := self._plans.pop(self.step - 1, None)) is None:
+            return
+        self._tell_sampler(np.array(plan.sources))
+        if loop.metrics_are_due(self.attached):
+            loop.log_row(self.attached, self._statistics(np.array(plan.weights)))
+
+    def _tell_sampler(self, sources: np.ndarray) -> None:
+        """All ranks' losses of a step. A batch without feedback, as when its step is skipped, is left out."""
+        trainer = self.attached
+        table = np.zeros((trainer.accumulate_grad_batches, self.batch_size + 1), np.float32)
+        while self._losses:
+            part, losses = self._losses.popitem()
+            table[part, :-1], table[part, -1] = losses.float().cpu().numpy(), 1  # the last column says who spoke
+        if trainer.world_size > 1:
+            table = loop.gather(trainer, torch.from_numpy(table)).transpose(0, 1).flatten(0, 1).numpy()
+        if not all(spoke := table[:, -1].tolist()):
+            sources[np.repeat(spoke, self.batch_size) == 0] = -1
+        if any(spoke):
+            self._steering.observe(sources, table[:, :-1].astype(np.float64).ravel())
+
+    def _statistics(self, weights: np.ndarray) -> dict[str, float]:
+        own = self.sampler.statistics() if overrides(self.sampler, "statistics") else {}
+        return {
+            "train/examples": self.consumed["examples"],
+            "mixture/probe_examples": self._probed,
+            **{f"mixture/{name}": value for name, value in own.items()},
+            **self._steering.metrics(weights),
+        }
+
+    def exhibits(self, scratch: Path) -> dict[str, Exhibit]:
+        return {"topic_mixture": Table(["topic", "weight", "loss"], self._steering.table())} if self._started else {}
+
+    # Held-out data
+
+    def _loader(self, sources: dict[str, Any], argument: str) -> DataLoader[Any]:
+        """One loader for all, so that a module's step needs no `dataloader_idx`."""
+        if not sources:
+            raise UserError(f"Mixture has no {argument} data. Give it {argument}={{name: Dataset}}.")
+        joined: Dataset[Any] = ConcatDataset(sources.values())
+        return DataLoader(
+            joined,
+            self.batch_size,
+            collate_fn=self.collate_fn,
+            num_workers=self.num_workers,
+            worker_init_fn=leave_signals_to_the_trainer,
+        )
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        return self._loader(self.val, "val")
+
+    def test_dataloader(self) -> DataLoader[Any]:
+        return self._loader(self.test, "test")
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        return self._loader(self.test, "test")
+
+    # State
+
+    def _sizes(self) -> list[tuple[str, int]]:
+        return list(zip(self.train, self._shuffles.sizes, strict=True))
+
+    def shared_state(self) -> dict[str, Any]:
+        if not self._started:
+            return {}
+        return {
+            "sources": self._sizes(),
+            "drawn": list(self._shuffles.drawn),
+            "batches_ahead": self.batches_ahead,
+            "plans": {step: tuple(plan) for step, plan in self._plans.items() if step >= self.step},
+            "step": self.step,
+            "probed": self._probed,
+            **self._steering.state(),
+        }
+
+    def load_shared_state(self, state: dict[str, Any]) -> None:
+        if not self._started:  # Lightning offers the state to `test` too
+            return
+        if (saved := state.get("sources", [])) != self._sizes():
+            before, now = (listed(f"{name} ({size})" for name, size in each) for each in (saved, self._sizes()))
+            raise UserError(
+                f"The checkpoint was trained on {before or 'another DataModule'}, and train now has {now}. "
+                "Restore their names, order and lengths, or start a new run."
+            )
+        self._steering.load(state)
+        self._probed, self._losses, self._from_workers = state["probed"], {}, None
+        self.batches_ahead, self._plans = state["batches_ahead"], {}
+        drawn = list(state["drawn"])
+        for step, plan in ((step, _Plan(*plan)) for step, plan in state["plans"].items()):
+            if len(plan.sources) == self._rows_in_step and state["step"] == self.step:
+                self._plans[step] = plan
+            else:  # steps have another size now, so its examples go back
+                for source in plan.sources:
+                    drawn[source] -= 1
+        self._shuffles.rewind(drawn)
+        if self.batches_ahead < self.num_workers and self.attached.is_global_zero:
+            log.warning(
+                "The run began with batches_ahead %d, so it uses that many workers and not %d.",
+                *(self.batches_ahead, self.num_workers),
+            )
+
+
+class _Hooks(Callback):
+    """The moments that a DataModule has no hook for. It comes before any callback that saves."""
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        if isinstance(data := trainer.datamodule, Mixture):  # type: ignore[attr-defined]
+            data._after_batch()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validating = ExitStack()
+        self._validating.enter_context(first_ranks_buffers(trainer))
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validating.close()

@@ -1,0 +1,110 @@
+"""A user's named data sets: checking them, the order in which each is read, and making a batch reproducibly."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset, default_collate
+
+from selftaught.errors import UserError
+
+Collate = Callable[[list[Any]], Any]
+
+
+def checked_sources(sources: Any, argument: str) -> dict[str, Any]:
+    if not isinstance(sources, Mapping) or not sources:
+        found = "empty" if isinstance(sources, Mapping) else f"a {type(sources).__name__}"
+        raise UserError(f"{argument} is {found}; give it as {{name: Dataset}}, with at least one data set.")
+    for name, source in sources.items():
+        indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+        if isinstance(source, IterableDataset | str | dict) or not indexed:
+            kind = "an iterable data set" if isinstance(source, IterableDataset) else f"a {type(source).__name__}"
+            raise UserError(
+                f"{argument}[{name!r}] is {kind}. Mixture chooses examples by index, so it needs a map-style Dataset, "
+                "with __getitem__ and __len__."
+            )
+        if not len(source):
+            raise UserError(f"{argument}[{name!r}] is empty. Give it examples, or leave it out.")
+    return {str(name): source for name, source in sources.items()}
+
+
+class Shuffles:
+    """Reads each source in passes, each in an order of its own, so that a count is all the state there is."""
+
+    def __init__(self, sizes: list[int]) -> None:
+        self.sizes = sizes
+        self.drawn = [0] * len(sizes)
+        self._orders: dict[int, np.ndarray] = {}
+
+    def take(self, sources: list[int], seed: int) -> list[int]:
+        """The index of the next example of each."""
+        indices, drawn, sizes, orders = [], self.drawn, self.sizes, self._orders
+        for source in sources:
+            passes, place = divmod(drawn[source], sizes[source])
+            if not place or source not in orders:
+                key = np.random.SeedSequence(seed, spawn_key=(2, source, passes))
+                orders[source] = np.random.default_rng(key).permutation(sizes[source])
+            indices.append(orders[source].item(place))
+            drawn[source] += 1
+        return indices
+
+    def rewind(self, drawn: list[int]) -> None:
+        self.drawn, self._orders = list(drawn), {}
+
+
+class Order(NamedTuple):
+    """All that decides a batch, wherever it is made."""
+
+    sources: list[int]
+    indices: list[int]
+    seed: int
+
+
+class Batches(Dataset[Any]):
+    """Maps an `Order` to its batch. It seeds the global generators, from which augmentation draws."""
+
+    def __init__(self, sources: dict[str, Any], collate: Collate | None) -> None:
+        self._sources, self._collate = list(sources.values()), collate
+        self._in_bulk = [bool(getattr(source, "__getitems__", None)) for source in self._sources]
+
+    def __getitem__(self, order: Order) -> Any:
+        torch.default_generator.manual_seed(order.seed)
+        seed_numpy_and_python(order.seed)
+        examples = self._examples(order)
+        if self._collate is not None:
+            return self._collate(examples)
+        try:
+            return default_collate(examples)
+        except (RuntimeError, TypeError, KeyError, IndexError) as error:
+            raise UserError(
+                f"Examples cannot be stacked into a batch ({type(error).__name__}: {error}). A batch mixes the data "
+                "sets, so give their examples one structure and shape, or give Mixture a collate_fn."
+            ) from error
+
+    def _examples(self, order: Order) -> list[Any]:
+        sources, pairs = self._sources, list(zip(order.sources, order.indices, strict=True))
+        fetched = {
+            source: iter(sources[source].__getitems__([index for each, index in pairs if each == source]))
+            for source in sorted(set(order.sources))
+            if self._in_bulk[source]
+        }
+        return [next(fetched[source]) if source in fetched else sources[source][index] for source, index in pairs]
+
+
+def seed_numpy_and_python(seed: int) -> None:
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def generators_kept(device: torch.device) -> Iterator[None]:
+    """Whatever the block draws from the global generators, what follows draws as if it had not."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    on_cpu = device.type == "cpu"
+    with torch.random.fork_rng([] if on_cpu else [device], device_type=device.type):
+        yield
+    np.random.set_state(numpy_state)
+    random.setstate(python_state)
