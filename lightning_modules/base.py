@@ -63,6 +63,10 @@ class Learner(Recorded, LightningModule):
     def _built(self) -> bool:
         return hasattr(self, self.NETWORK)
 
+    def _require_built(self) -> None:
+        if not self._built:
+            raise UserError(f"This {type(self).__name__} has no network yet. `fit` builds it, or use selftaught.load.")
+
     @property
     def source(self) -> Any:
         return self.trainer.datamodule  # type: ignore[attr-defined]

@@ -95,6 +95,7 @@ class LanguageModel(Learner):
 
     def forward(self, tokens: torch.Tensor) -> Output:
         """The logits of the token after each of `tokens`, [rows, length]."""
+        self._require_built()
         return self.network(tokens)
 
     def training_step(self, batch: TextBatch, batch_idx: int) -> torch.Tensor:

@@ -39,9 +39,15 @@ class PolicyModule(Learner):
         self.normalize_observations = normalize_observations
         self._peaks: list[float] = []
 
-    def forward(self, observations: spaces.Tensors, masks: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, observations: spaces.Tensors | spaces.Arrays, masks: Any = None) -> torch.Tensor:
         """The likeliest legal action for each of a batch of observations. `policy` gives distributions and values."""
-        return self.policy.play(observations, masks)
+        self._require_built()
+
+        def placed(values: Any) -> torch.Tensor:
+            tensor = torch.as_tensor(values)
+            return (tensor.float() if tensor.dtype == torch.float64 else tensor).to(self.device)
+
+        return self.policy.play(spaces.each(placed, observations), None if masks is None else placed(masks).bool())
 
     def on_fit_start(self) -> None:
         self._peaks = [group["lr"] for group in self.trainer.optimizers[0].param_groups]

@@ -113,6 +113,7 @@ class RLVR(Learner):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """The logits of the token after each of `input_ids`, [rows, length]. `policy.tokenizer` makes those."""
+        self._require_built()
         return self.policy.model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
 
     def training_step(self, batch: AnswerBatch, batch_idx: int) -> Tensor:

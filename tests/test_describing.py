@@ -70,6 +70,8 @@ def assert_same_function(first, second):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_plain_trainers_checkpoint_rebuilds_its_module(request, name):
     module, data = script(name, request)
+    with pytest.raises(UserError, match="has no network yet"):
+        module(torch.zeros(1, 4))
     trainer = Trainer(max_steps=2, logger=False, enable_checkpointing=False, **QUIET)
     trainer.fit(module, data)
     for weights_only in (False, True):
@@ -125,6 +127,11 @@ def test_init_from_takes_the_network_that_was_trained_or_refuses_another(cli):
     assert refusal in cli("test", "--run_dir", "run", "--model.network.activation", "tanh", status=2).err
     with pytest.raises(UserError, match=refusal):
         selftaught.load("run", network=MLP())
+
+
+def test_forward_takes_arrays_and_obeys_masks():
+    module, masks = trained(MLP()), np.array([[1, 0], [0, 1]])
+    assert module(np.zeros((2, 4)), masks).tolist() == [0, 1]
 
 
 def test_a_language_model_takes_its_network_from_init_from(request):
