@@ -2,7 +2,13 @@
 
 import errno
 import fcntl
+import os
+import signal
 import socket
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -11,13 +17,13 @@ from selftaught.files import locks
 from selftaught.files.locks import Lock
 
 
-@pytest.fixture(params=["per host", "none"])
+@pytest.fixture(params=[None, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
 def weak_flock(request, monkeypatch):
     """As on Lustre mounted with localflock, or with noflock."""
 
     def flock(descriptor, operation):
-        if request.param == "none":
-            raise OSError(errno.ENOSYS, "Function not implemented")
+        if request.param:
+            raise OSError(request.param, os.strerror(request.param))
 
     monkeypatch.setattr(fcntl, "flock", flock)
     monkeypatch.setattr(locks, "BEAT_SECONDS", 0.02)
@@ -33,17 +39,71 @@ def test_a_live_holder_on_another_host_is_respected_until_it_lets_go(weak_flock,
     assert second.acquire()
 
 
+@contextmanager
+def holder(host):
+    """A process that holds the lock, and is killed at the end."""
+    script = f"""
+import pathlib, socket, sys
+socket.gethostname = lambda: {host!r}
+from selftaught.files import locks
+locks.BEAT_SECONDS, locks.STALE_SECONDS = 0.02, {locks.STALE_SECONDS}
+lock = locks.Lock(pathlib.Path("lock"))
+print(lock.acquire(), flush=True)
+sys.stdin.read()
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline() == b"True\n"
+            yield process
+        finally:
+            process.kill()
+
+
 def test_the_claim_of_a_dead_host_lapses(weak_flock, monkeypatch):
     monkeypatch.setattr(locks, "STALE_SECONDS", 0.2)
-    Path("lock").write_text("gone 1234 56")
+    with holder("gone"):
+        assert "gone" in Path("lock.lease").read_text()
     lock = Lock(Path("lock"))
     assert lock.acquire()
-    assert lock.path.read_text().split()[0] == socket.gethostname()
+    assert socket.gethostname() in Path("lock.lease").read_text()
 
 
 def test_a_stale_claim_of_this_host_is_no_obstacle(monkeypatch):
-    monkeypatch.setattr(locks.time, "sleep", lambda seconds: pytest.fail("It waited."))
-    Path("lock").write_text(f"{socket.gethostname()} 1234 56")
+    with holder(socket.gethostname()):
+        assert not Lock(Path("lock")).acquire()
+    monkeypatch.setattr(locks.time, "sleep", lambda seconds: pytest.fail("It waited.") if next(waits) else None)
+    waits = iter([False, True])  # filelock pauses once between clearing a claim and making its own
     lock = Lock(Path("lock"))
     assert lock.acquire()
     assert not Lock(lock.path).acquire()
+
+
+def test_a_suspended_holder_keeps_the_lock(monkeypatch):
+    monkeypatch.setattr(locks, "BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(locks, "STALE_SECONDS", 0.1)
+    with holder(socket.gethostname()) as process:
+        process.send_signal(signal.SIGSTOP)
+        assert not Lock(Path("lock")).acquire(0.4)
+
+
+def test_a_holder_that_exits_leaves_no_claim_for_other_hosts_to_wait_out():
+    with holder("gone") as process:
+        process.stdin.close()
+        assert process.wait() == 0
+    assert not Path("lock.lease").exists()
+
+
+def test_one_release_from_any_thread_frees_it_and_the_file_stays(weak_flock):
+    lock = Lock(Path("run/.lock"))
+    assert lock.acquire()
+    assert lock.acquire()
+    thread = threading.Thread(target=lock.release)
+    thread.start()
+    thread.join()
+    assert os.listdir("run") == [".lock"]  # which tells a library that this is a run directory
+    assert Lock(lock.path).acquire()
+
+
+def test_a_lock_that_is_dropped_ends():
+    assert Lock(Path("lock")).acquire()
+    assert Lock(Path("lock")).acquire()
