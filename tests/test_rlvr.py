@@ -16,7 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from selftaught.datamodules import SelfPlay
 from selftaught.lightning_modules import RLVR
-from selftaught.reasoning import Batched, TaskCounts
+from selftaught.reasoning import Batched, Lora, TaskCounts
+from selftaught.reasoning.policy.model import Policy
 
 TINY = {
     "model": {"lora": None, "lr": 1e-3},
@@ -244,6 +245,21 @@ def test_export_and_init_from_carry_the_trained_weights(cli, fit):
         cli("predict", *start, "--data.samples_to", "samples.jsonl")
         samples[name] = Path("samples.jsonl").read_text()
     assert samples["run"] == samples["export"] == samples["init"] != samples["base"]
+
+
+@pytest.mark.parametrize("targets", [None, ["lm_head"], ["embed_tokens"]])
+def test_merging_adapters_keeps_the_function_of_a_tied_model_and_leaves_it_unchanged(targets):
+    torch.manual_seed(0)
+    policy = Policy(str(untrained(Path("tied"), "Qwen2", tie_word_embeddings=True)), lora=Lora(2, 2, targets))
+    for name, weight in policy.named_parameters():
+        if ".lora_" in name:
+            torch.nn.init.normal_(weight, std=0.1)
+    before = {name: weight.clone() for name, weight in policy.state_dict().items()}
+    policy.save(Path("merged"))
+    torch.testing.assert_close(policy.state_dict(), before, rtol=0, atol=0)
+    merged, tokens = AutoModelForCausalLM.from_pretrained("merged"), torch.tensor([[5, 9, 3]])
+    torch.testing.assert_close(merged(tokens).logits, policy.model(tokens).logits, rtol=0, atol=1e-4)
+    assert (merged.lm_head.weight is merged.model.embed_tokens.weight) == (targets is None)
 
 
 def test_ready_made_programs_are_scored_and_trained_on(cli, fit):

@@ -27,6 +27,8 @@ from tiny_models import untrained
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
+from selftaught.strategies.shards import hollow
+
 # Lengths that put the second step in the middle of a rollout, and validation after it.
 SETTINGS = {
     "curriculum": ["--model.network.dropout", 0, "--model.network.layers", 2, "--data.replay", "null"],
@@ -214,3 +216,12 @@ def test_a_full_disk_ends_all_ranks_with_one_message(cli, fit):
 def test_what_cannot_work_is_refused_before_anything_starts(cli, request, name, flags, message):
     assert message in cli(*workloads.command(name, request), *flags, "--run_dir", "run", status=2).err
     assert not Path("run").exists()
+
+
+def test_hollow_weights_stay_tied_and_may_carry_attributes():
+    with hollow():
+        embedding, head = torch.nn.Embedding(5, 3), torch.nn.Linear(3, 5)
+        embedding.weight.no_decay = True
+        head.weight = embedding.weight
+    assert head.weight is embedding.weight
+    assert head.weight.is_meta

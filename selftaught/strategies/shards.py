@@ -101,7 +101,10 @@ def layers_of(module: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def hollow() -> Iterator[None]:
-    """Weights that are made here have shapes and no memory, and loading into them does nothing."""
+    """Weights that are made here have shapes and no memory, and loading into them does nothing.
+
+    accelerate's `init_empty_weights` would untie shared weights, and fails on a weight that carries an attribute.
+    """
 
     def emptied(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)

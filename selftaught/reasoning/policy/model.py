@@ -206,6 +206,7 @@ class Policy(nn.Module):
 
     def save(self, folder: Path) -> None:
         """Write an ordinary model of the original architecture, with any adapters merged into its weights."""
+        # PEFT's own merge writes into the live weights, and so into any that are tied to them.
         weights = self.model.state_dict()
         for name, module in self.model.named_modules():
             if hasattr(module, "get_delta_weight"):
