@@ -145,6 +145,16 @@ def test_tokenising_goes_on_where_it_stopped_and_mends_damaged_entries(tokenised
     assert sorted(tokenised) == sorted([first.name, second.name])
 
 
+def test_a_guessed_encoding_is_noted_on_cached_runs_too(monkeypatch):
+    text = "¿Dónde está el niño? Salió por la mañana.\n"
+    Path("a.txt").write_bytes(text.encode("cp1252"))
+    first = Corpus("a.txt", HOLDOUT)
+    assert first.topics[0].shards[0].bytes == len(text.encode())
+    assert "read as Windows-1252" in first.notes[0]
+    monkeypatch.setattr(survey, "read_pieces", None)
+    assert Corpus("a.txt", HOLDOUT).notes == first.notes
+
+
 def test_a_process_waits_for_the_one_that_is_tokenising(tokenised):
     corpus = Corpus(write("a.jsonl", numbered(20)), HOLDOUT)
     lock = Lock(corpus.cache / "locks" / survey.digest(str(corpus.root)))

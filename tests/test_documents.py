@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from selftaught import UserError
 from selftaught.files import records
 from selftaught.files.text import BinaryFileError
+from selftaught.files.yaml_files import read_yaml
 from selftaught.language import documents
 
 ENCODINGS = {
@@ -36,11 +37,20 @@ LAYOUTS = {
 }
 
 
-def read(name, content):
+PROSE = {
+    "English": "“It’s no use,” she said — and he didn’t answer.\n",  # noqa: RUF001
+    "Spanish": "¿Dónde está el niño? Salió por la mañana y aún no ha vuelto.\n",
+    "French": "L’été dernier, nous étions à la campagne, près du château de ma sœur.\n",  # noqa: RUF001
+    "German": "Die Bäume vor der Tür sind größer, als ich sie in Erinnerung hätte.\n",
+    "Portuguese": "Não há razão para preocupação: as crianças já estão em casa.\n",
+}
+
+
+def read(name, content, notes=None):
     """The file's documents, and its broken lines."""
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
     texts, broken = [], []
-    for piece in documents.read_pieces(Path(name), broken.append):
+    for piece in documents.read_pieces(Path(name), broken.append, (notes if notes is not None else []).append):
         texts += [""] * piece.first
         texts[-1] += piece.text
     return texts, broken
@@ -128,6 +138,78 @@ def test_an_undecodable_line_of_text_is_named_and_left_out():
     texts, broken = read("a.txt", b"one\n" * 30_000 + b"caf\xe9\nlast")
     assert texts == ["one\n" * 30_000 + "last"]
     assert [each.line for each in broken] == [30_001]
+
+
+@pytest.mark.parametrize("language", PROSE)
+@pytest.mark.parametrize(("plain_lines", "copies"), [(0, 1), (0, 500), (100_000, 1)], ids=["short", "long", "late"])
+@pytest.mark.parametrize("layout", ["text", "lines", "array"])
+def test_windows_1252_prose_reads_whole_and_is_reported(language, plain_lines, copies, layout):
+    text, notes = "Nothing but plain letters.\n" * plain_lines + PROSE[language] * copies, []
+    name, saved = ("a.txt", text) if layout == "text" else ("a.json", LAYOUTS[layout]([{"text": text}]))
+    assert read(name, saved.replace("\n", "\r\n").encode("cp1252"), notes) == ([text], [])
+    assert notes == [f"{name}: not UTF-8, so read as Windows-1252; if that is wrong, save it as UTF-8"]
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16-be", "utf-32-le"])
+def test_other_encodings_without_a_mark_are_read_and_reported(encoding):
+    text, notes = PROSE["Spanish"] * 5, []
+    assert read("a.txt", text.encode(encoding), notes) == ([text], [])
+    assert len(notes) == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_damaged_line_after_a_byte_order_mark_costs_only_itself(encoding):
+    text, notes = PROSE["Spanish"] * 5, []
+    texts, broken = read("a.txt", f"cut \ud83d\n{text}".encode(encoding, "surrogatepass"), notes)
+    assert (texts, [each.line for each in broken], notes) == ([text], [1], [])
+
+
+def test_a_stretch_of_garbage_costs_only_its_lines():
+    lines = b'{"text": "plain"}\n' * 1000
+    texts, broken = read("a.jsonl", lines + random.Random(0).randbytes(3000) + b"\n" + lines)
+    assert texts == ["plain"] * 2000
+    assert broken[0].line == 1001
+
+
+def test_another_code_page_is_read_when_it_is_plain_to_see():
+    text, notes = "Счастливые семьи похожи друг на друга, каждая несчастливая семья несчастлива.\n", []
+    assert read("a.txt", gzip.compress(text.encode("cp1251")), notes) == ([text], [])
+    assert "Windows-1251" in notes[0]
+
+
+@pytest.mark.parametrize(
+    ("sound", "damage"), [(PROSE["Spanish"], b"\xe9"), (PROSE["English"], b"\xc3"), ("plain\n", b"\xff\xfe")]
+)
+def test_damaged_utf_8_is_not_taken_for_a_code_page(sound, damage):
+    notes = []
+    texts, broken = read("a.txt", (b"a " + damage + b" b\n" + sound.encode()) * 3, notes)
+    assert (texts, [each.line for each in broken], notes) == ([sound * 3], [1, 3, 5], [])
+
+
+def test_utf_8_that_follows_windows_1252_is_not_garbled():
+    early = PROSE["German"].encode("cp1252") + b"plain\n" * 400_000
+    texts, broken = read("a.txt", early + PROSE["German"].encode())
+    assert texts[0].endswith(PROSE["German"])
+    assert [each.line for each in broken] == [1]
+
+
+@pytest.mark.parametrize("text", ["\x1b[31mred\x1b[0m\n" * 50, "a ~{<:Ky2;S{#,~} b\n"])
+def test_ascii_that_looks_like_something_else(text):
+    assert read("a.txt", text) == ([text], [])
+
+
+def test_configs_and_records_in_windows_1252_are_read_with_a_warning(caplog):
+    content = {"prompt": PROSE["Spanish"]}
+    Path("a.json").write_bytes(json.dumps(content, ensure_ascii=False).encode("cp1252"))
+    assert read_yaml(Path("a.json")) == records.read_json(Path("a.json")) == content
+    assert list(records.read_records(Path("a.json"))) == [(1, content)]
+    assert caplog.text.count("a.json: not UTF-8, so read as Windows-1252") == 3
+
+
+def test_numbers_in_an_array_keep_their_values():
+    Path("a.json").write_text(f"[{10**30},\n0.1,\nNaN,\n1e400]")
+    found = [(line, repr(value)) for line, value in records.read_records(Path("a.json"))]
+    assert found == [(1, str(10**30)), (2, "0.1"), (3, "nan"), (4, "inf")]
 
 
 def test_an_overlong_record_is_refused_by_line(monkeypatch):

@@ -1,4 +1,7 @@
-"""Streaming JSON records, from one record a line or from one array, each with its line number."""
+"""Streaming JSON records, from one record a line or from one array, each with its line number.
+
+ijson counts no lines, cannot go on after a broken record, and refuses NaN, so arrays go through `json`'s own decoder.
+"""
 
 import json
 import re
@@ -7,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from selftaught.errors import UserError
-from selftaught.files.text import is_damaged, open_text, read_text
+from selftaught.files.text import Notice, is_damaged, log, open_text, read_text
 
 RECORD_LIMIT = 64 * 2**20
 """Characters in one record."""
@@ -36,20 +39,20 @@ def _reason(error: Exception) -> str:
     return f"invalid JSON ({error.msg if isinstance(error, json.JSONDecodeError) else error})"
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, notice: Notice = log.warning) -> Any:
     """The one JSON value in a small file."""
-    text = read_text(path)
+    text = read_text(path, notice)
     try:
         return _DECODER.decode(text)
     except _BAD_JSON as error:
         raise UserError(f"{path}, line {getattr(error, 'lineno', 1)}: {_reason(error)}.") from error
 
 
-def read_records(path: Path) -> Iterator[Record | Broken]:
+def read_records(path: Path, notice: Notice = log.warning) -> Iterator[Record | Broken]:
     """The records of a JSON Lines file, of a JSON array, or of indented objects that follow one another."""
-    with open_text(path) as stream:
+    with open_text(path, notice) as stream:
         in_lines = _holds_lines(stream.read(_HEAD))
-    with open_text(path) as stream:
+        stream.seek(0)
         yield from _from_lines(stream) if in_lines else _from_values(_Window(stream))
 
 

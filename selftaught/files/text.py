@@ -1,31 +1,32 @@
-"""Reading users' text files, however they were saved: byte-order marks, UTF-16 and UTF-32, CRLF, gzip."""
+"""Reading users' text files, however they were saved: byte-order marks, UTF-16 and UTF-32, code pages, CRLF, gzip."""
 
 import codecs
 import gzip
 import io
+import logging
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import filterfalse, islice
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO, TextIO
+
+import chardet
 
 from selftaught.errors import UserError
 
 SMALL_FILE_LIMIT = 64 * 2**20
-_SNIFFED_BYTES = 8192
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # begins like UTF-16's mark, so it comes first
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_CONTROL = re.compile(r"[\x00-\x07\x0e-\x1a\x1c-\x1f]")
+_HEAD_BYTES, _EXCERPT_BYTES, _EXCERPTS = 8192, 128, 128
+_TERMINAL_CODES = bytes.maketrans(b"\b\x1b", b"  ")  # which chardet would take for signs of a binary file
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
-_BINARY_SIGNATURES = (b"%PDF-",)  # formats whose first kilobytes can pass for text
 _MARK_UNDECODABLE = "selftaught.mark"
 codecs.register_error(_MARK_UNDECODABLE, lambda error: ("\udcff", error.end))
+
+Notice = Callable[[str], None]
+log = logging.getLogger(__name__)
 
 
 class BinaryFileError(UserError):
@@ -37,31 +38,37 @@ def is_damaged(text: str) -> bool:
     return not text.isascii() and _SURROGATE.search(text) is not None
 
 
-def encoding_of(head: bytes) -> str | None:
-    """The encoding of a file that begins with `head`, or None for a binary file."""
-    head = head[:_SNIFFED_BYTES]
-    encoding = next((name for mark, name in _MARKS if head.startswith(mark)), None)
-    if encoding is None:
-        # Unmarked UTF-16 shows in its ASCII characters, whose zero bytes all fall on one side.
-        even, odd = head[0::2].count(0), head[1::2].count(0)
-        lopsided = max(even, odd) > max(len(head) / 32, 8 * min(even, odd))
-        encoding = ("utf-16-be" if even > odd else "utf-16-le") if lopsided else "utf-8"
-    text = codecs.getincrementaldecoder(encoding)(_MARK_UNDECODABLE).decode(head)
-    controls = len(_CONTROL.findall(text))
-    binary = controls > max(2, len(text) / 50) or (controls > 0 and len(text) < 4 * controls + 8)
-    return None if binary or head.startswith(_BINARY_SIGNATURES) else encoding
+def encoding_of(raw: BinaryIO | gzip.GzipFile) -> str | None:
+    """chardet's name for the encoding of a stream that stands at its start, or None if it is binary.
+
+    One damaged byte makes chardet rule Unicode out. So it sees a byte-order mark alone, and its code pages count only
+    where the bytes beyond ASCII, however late they come, are almost never UTF-8 and lie in more than one place.
+    """
+    head, blocks = raw.read(_HEAD_BYTES), iter(partial(raw.read, _EXCERPT_BYTES), b"")
+    raw.seek(0)
+    excerpts = b"".join(islice(filterfalse(bytes.isascii, blocks), _EXCERPTS))
+    text = excerpts.decode(errors="surrogateescape")
+    legacy = len(re.findall("[\udc80-\udcfd]+", text)) > 1 + 20 * len(re.findall("[^\0-\x7f\udc80-\udcff]", text))
+    sample = head[:4] if head.startswith(_WIDE_MARKS) else excerpts if legacy else head
+    era = chardet.EncodingEra.MODERN_WEB  # the older code pages would outbid Windows-1252 on curly quotes
+    name = chardet.detect(sample.translate(_TERMINAL_CODES), encoding_era=era, prefer_superset=True)["encoding"]
+    return name if name is None or legacy or name.upper().startswith(("UTF-16", "UTF-32")) else "utf-8-sig"
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Stream a file as text with `\\n` line ends. Undecodable bytes are kept as marks that `is_damaged` finds."""
+def open_text(path: Path, notice: Notice = log.warning) -> Iterator[TextIO]:
+    """Stream a file as text with `\\n` line ends. Undecodable bytes are kept as marks that `is_damaged` finds.
+
+    `notice` hears of an encoding that was guessed.
+    """
     try:
         with path.open("rb") as stored:
-            compressed = stored.peek(2)[:2] == b"\x1f\x8b"
+            compressed = stored.peek(2)[:2] == b"\x1f\x8b"  # fsspec goes by the name, which may be wrong
             with gzip.GzipFile(fileobj=stored) if compressed else stored as raw:
-                encoding = encoding_of(raw.read(_SNIFFED_BYTES))
-                if encoding is None:
+                if (encoding := encoding_of(raw)) is None:
                     raise BinaryFileError(f"{path} is a binary file, not text.")
+                if encoding.lower() not in ("utf-8-sig", "utf-16", "utf-32"):
+                    notice(f"{path}: not UTF-8, so read as {encoding}; if that is wrong, save it as UTF-8")
                 raw.seek(0)
                 yield io.TextIOWrapper(raw, encoding=encoding, errors=_MARK_UNDECODABLE)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -70,9 +77,9 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, notice: Notice = log.warning) -> str:
     """The whole of a config, an index or another small file."""
-    with open_text(path) as stream:
+    with open_text(path, notice) as stream:
         text = stream.read(SMALL_FILE_LIMIT + 1)
     if len(text) > SMALL_FILE_LIMIT:
         raise UserError(f"{path} is too large: the limit is {SMALL_FILE_LIMIT:,} characters.")

@@ -22,7 +22,7 @@ from selftaught.language.tokenizer_training import TRAINERS
 from selftaught.machine.console import Meter, printable
 
 TOKENIZER_SAMPLE_BYTES = 2**24
-_CACHE_FOLDER = "text-1"  # a change to what is read from a file, or to an entry's layout, needs a new number
+_CACHE_FOLDER = "text-2"  # a change to what is read from a file, or to an entry's layout, needs a new number
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class SurveyedTopic:
 
 
 class Corpus:
-    """A library's usable topics. `notes` name every line, file and topic that was passed over."""
+    """A library's usable topics. `notes` name each guessed encoding, and every line, file and topic passed over."""
 
     def __init__(self, path: str | Path, holdout: Holdout, cache: Path | None = None) -> None:
         library = find_library(path)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from selftaught.errors import UserError
 from selftaught.files.records import Broken, Record, read_records
-from selftaught.files.text import is_damaged, open_text
+from selftaught.files.text import Notice, is_damaged, open_text
 
 PIECE_CHARACTERS = 2**16
 _FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
@@ -30,11 +30,13 @@ def file_format(path: Path) -> str:
     return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix, "text")
 
 
-def read_pieces(path: Path, report: Report = lambda broken: None) -> Iterator[Piece]:
+def read_pieces(
+    path: Path, report: Report = lambda broken: None, notice: Notice = lambda note: None
+) -> Iterator[Piece]:
     if file_format(path) == "text":
-        yield from _pieces(_text_blocks(path, report))
+        yield from _pieces(_text_blocks(path, report, notice))
         return
-    for record in _parquet_records(path) if file_format(path) == "parquet" else read_records(path):
+    for record in _parquet_records(path) if file_format(path) == "parquet" else read_records(path, notice):
         text = record if isinstance(record, Broken) else _record_text(record)
         if isinstance(text, Broken):
             report(text)
@@ -102,9 +104,9 @@ def _blocks(text: str) -> Iterator[str]:
         start = end
 
 
-def _text_blocks(path: Path, report: Report) -> Iterator[str]:
+def _text_blocks(path: Path, report: Report, notice: Notice) -> Iterator[str]:
     line = 1
-    with open_text(path) as stream:
+    with open_text(path, notice) as stream:
         while block := stream.read(PIECE_CHARACTERS) + stream.readline(PIECE_CHARACTERS):
             yield "".join(_sound_lines(block, line, report)) if _unsound(block) else block
             line += block.count("\n")

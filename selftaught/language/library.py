@@ -65,7 +65,8 @@ def _library_at(path: Path) -> Library:
 def _is_index(path: Path) -> bool:
     """Other programs leave an index.json too, and it may hold records."""
     try:
-        return any(_field(entry, "archivo", "file") for _, entry in _index_entries(read_json(path)))
+        content = read_json(path, notice=lambda note: None)
+        return any(_field(entry, "archivo", "file") for _, entry in _index_entries(content))
     except UserError as error:
         if "Extra data" in str(error):
             return False

@@ -121,7 +121,7 @@ def survey(path: Path, cache: Path, advance: Callable[[int], None]) -> Survey:
 
     with replacing(entry, durable=False) as temporary, temporary.open("wb") as file:
         try:
-            for pieces in group_shards(read_pieces(path, report)):
+            for pieces in group_shards(read_pieces(path, report, notes.append)):
                 rows = []
                 for piece in pieces:
                     encoded = piece.text.encode()

@@ -1,6 +1,7 @@
 """A program's text, and the same text with pragmas. It is kept as bytes, so that all else stays as it was saved."""
 
 import codecs
+import io
 import os
 import re
 from collections.abc import Mapping
@@ -51,10 +52,10 @@ def read_source(path: Path) -> bytes:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     if len(content) > SIZE_LIMIT:
         raise UserError(f"{path} is too large: the limit is {SIZE_LIMIT // 2**20} MiB.")
-    if (encoding := encoding_of(content)) is None:
+    if (encoding := encoding_of(io.BytesIO(content))) is None:
         raise UserError(f"{path} is a binary file, not C source.")
     try:
-        return content if encoding.startswith("utf-8") else content.decode(encoding).encode()
+        return content.decode(encoding).encode() if encoding.upper().startswith(("UTF-16", "UTF-32")) else content
     except UnicodeError as error:
         raise UserError(f"{path} is not valid {encoding.upper()}. Save it as UTF-8.") from error
 
