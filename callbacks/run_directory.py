@@ -13,7 +13,7 @@ from selftaught.callbacks import DivergenceGuard, Preemption, Progress, Throughp
 from selftaught.callbacks.checkpointer import Checkpointer
 from selftaught.callbacks.results import Results
 from selftaught.callbacks.settings import Settings
-from selftaught.errors import UserError, require_at_least
+from selftaught.errors import UserError, explained, require_at_least
 from selftaught.files import class_paths
 from selftaught.files.locks import Lock
 from selftaught.run import loop
@@ -104,12 +104,10 @@ class RunDirectory:
         for name in ("config.yaml", "metrics.csv"):
             if (self.path / name).exists() and not checkpoints.is_dir():
                 raise UserError(f"{self.path} is not a run directory, and its {name} would be lost. Choose another.")
-        try:
+        with explained(f"Cannot use {self.path} as a run directory"):
             checkpoints.mkdir(parents=True, exist_ok=True)
             if not self._lock.acquire(seconds=2):
                 raise UserError(f"Another job is training in {self.path}. Stop it, or choose another directory.")
-        except OSError as error:
-            raise UserError(f"Cannot use {self.path} as a run directory: {error.strerror}.") from error
 
     def release(self) -> None:
         self._lock.release()

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from selftaught.datamodules.experience import Experience, Once
-from selftaught.errors import UserError, require_at_least, require_fraction
+from selftaught.errors import UserError, explained, require_at_least, require_fraction
 from selftaught.files.storage import write_atomically
 from selftaught.reasoning.code import problem_files, releases, scoring
 from selftaught.reasoning.code.problem_files import Entry
@@ -331,10 +331,8 @@ class SelfPlay(Experience):
             self._bench(0), self._entries, self.eval_samples, self.eval_temperature, self.eval_max_new_tokens
         )
         if self.attached.is_global_zero:
-            try:
+            with explained(f"Cannot write {path}"):
                 write_atomically(path, "".join(json.dumps(sample._asdict()) + "\n" for sample in samples))
-            except OSError as error:
-                raise UserError(f"Cannot write {path}: {error.strerror}.") from error
         return f"{samples[0].solution}\n\nThat is the first of {len(samples):,} samples in {path}."
 
     def val_dataloader(self) -> Once:

@@ -2,7 +2,8 @@
 
 import difflib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(ValueError):
@@ -19,6 +20,17 @@ class WorkerError(RuntimeError):
 
 class SaveError(RuntimeError):
     """A checkpoint could not be written. Those before it are untouched."""
+
+
+@contextmanager
+def explained(what: str, *kinds: type[Exception], remedy: str = "") -> Iterator[None]:
+    """Turn an error of these kinds, by default the operating system's, into a `UserError`: "what: why. remedy"."""
+    kinds = kinds or (OSError,)
+    try:
+        yield
+    except kinds as error:
+        reason = str(getattr(error, "strerror", None) or error).rstrip()
+        raise UserError(f"{what}: {reason}{'.' * (not reason.endswith(('.', '?')))} {remedy}".rstrip()) from error
 
 
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from selftaught.blockblast import engine
 from selftaught.blockblast.bitboard import inside_of
 from selftaught.blockblast.features import FEATURES, describe
+from selftaught.blockblast.games import OBSERVATION_KEYS
 from selftaught.blockblast.moves import expand
 from selftaught.blockblast.search import plan
 from selftaught.errors import UserError, require_at_least
@@ -21,12 +22,7 @@ _CHUNK = 8192  # rows at a time, so that the hidden layer stays in the processor
 
 
 def board_size(observations: Space, network: str) -> int:
-    if not isinstance(observations, spaces.Dict) or set(observations) != {
-        "board",
-        "valid_actions",
-        "hand",
-        "available",
-    }:
+    if not isinstance(observations, spaces.Dict) or set(observations) != set(OBSERVATION_KEYS):
         raise UserError(f"{network} plays Block Blast only. For other environments use --model.network MLP.")
     return int(observations["board"].shape[-1])  # type: ignore[index]
 

@@ -1,7 +1,6 @@
 """The original's three convolutional networks, with its parameter counts."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Literal
 
 import torch
@@ -10,8 +9,7 @@ from torch import nn
 
 from selftaught.blockblast.afterstate import board_size
 from selftaught.errors import require_at_least
-from selftaught.machine.cpu import Linear
-from selftaught.rl.networks import ActorCritic, Architecture
+from selftaught.rl.networks import ActorCritic, Architecture, dense
 
 Observations = dict[str, torch.Tensor]
 
@@ -45,11 +43,6 @@ def _convolution(inputs: int, outputs: int) -> nn.Conv2d:
 
 def _normed(inputs: int, outputs: int) -> list[nn.Module]:
     return [_convolution(inputs, outputs), nn.GroupNorm(8, outputs), nn.ReLU()]
-
-
-def _dense(*widths: int) -> nn.Sequential:
-    pairs = pairwise(widths)
-    return nn.Sequential(*(layer for a, b in pairs for layer in (Linear(a, b, bias=True), nn.ReLU())))
 
 
 class _Block(nn.Module):
@@ -88,8 +81,8 @@ class Base(_Extractor):
         super().__init__()
         rectify = nn.ReLU(inplace=True)
         self.grid = nn.Sequential(_convolution(4, 32), rectify, _convolution(32, 64), rectify, _Flatten())
-        self.hand, self.available = _dense(27, 64), _dense(3, 16)
-        self.joined = _dense(64 * cells + 80, features)
+        self.hand, self.available = dense(27, 64), dense(3, 16)
+        self.joined = dense(64 * cells + 80, features)
 
 
 class Residual(_Extractor):
@@ -97,19 +90,19 @@ class Residual(_Extractor):
         super().__init__()
         stages = (layer for a, b in ((4, 32), (32, 64), (64, 96)) for layer in (*_normed(a, b), _Block(b)))
         self.grid = nn.Sequential(*stages, _Flatten())
-        self.hand, self.available = _dense(27, 128, 64), _dense(3, 32, 16)
-        self.joined = nn.Sequential(_dense(96 * cells + 80, 512), nn.LayerNorm(512), _dense(512, features))
+        self.hand, self.available = dense(27, 128, 64), dense(3, 32, 16)
+        self.joined = nn.Sequential(dense(96 * cells + 80, 512), nn.LayerNorm(512), dense(512, features))
 
 
 class ActionAware(_Extractor):
     def __init__(self, cells: int, features: int) -> None:
         super().__init__()
-        self.piece = _dense(9, 64, 24)
+        self.piece = dense(9, 64, 24)
         stages = (*_normed(29, 64), _Block(64), *_normed(64, 96), _Block(96), *_normed(96, 128))
-        self.slot = nn.Sequential(*stages, _Flatten(), _dense(128 * cells, 256))
-        self.grid = nn.Sequential(*_normed(4, 64), _Block(64), *_normed(64, 96), _Flatten(), _dense(96 * cells, 192))
-        self.hand, self.available = _dense(27, 128, 64), _dense(3, 32)
-        self.joined = nn.Sequential(_dense(1056, 768), nn.LayerNorm(768), _dense(768, features))
+        self.slot = nn.Sequential(*stages, _Flatten(), dense(128 * cells, 256))
+        self.grid = nn.Sequential(*_normed(4, 64), _Block(64), *_normed(64, 96), _Flatten(), dense(96 * cells, 192))
+        self.hand, self.available = dense(27, 128, 64), dense(3, 32)
+        self.joined = nn.Sequential(dense(1056, 768), nn.LayerNorm(768), dense(768, features))
 
     def parts(self, seen: Observations) -> list[torch.Tensor]:
         masks = seen["valid_actions"]

@@ -11,6 +11,7 @@ from selftaught.blockblast.rules import fixed_seeds, make_rules, require_choice
 from selftaught.blockblast.shapes import BITS, to_bits
 from selftaught.errors import UserError
 
+OBSERVATION_KEYS = ("board", "valid_actions", "hand", "available")
 TERMINAL_KEYS = {"game/stages": engine.STAGES, "game/lines": engine.LINES, "game/blocks": engine.PLACED}
 
 
@@ -48,7 +49,7 @@ class Games:
 
     def observe(self, which: np.ndarray | slice = slice(None)) -> dict[str, np.ndarray]:
         arrays = engine.observe(self.words[which], self.rules.size, self.rules.inside)
-        return dict(zip(("board", "valid_actions", "hand", "available"), arrays, strict=True))
+        return dict(zip(OBSERVATION_KEYS, arrays, strict=True))
 
     def cleared_lines(self) -> tuple[np.ndarray, np.ndarray]:
         """[games, size] each: the rows and the columns that the latest move cleared."""

@@ -4,7 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
-from selftaught.errors import UserError
+from selftaught.errors import UserError, explained
 from selftaught.files.storage import write_atomically
 from selftaught.machine.console import Meter
 
@@ -34,8 +34,6 @@ def run(arguments: list[str]) -> None:
     runs = read_runs(paths)
     with Meter("Drawing") as meter:
         text = page(runs, meter.update)
-    try:
+    with explained(f"Cannot write {out}", remedy="Give another --out."):
         write_atomically(out, text)
-    except OSError as error:
-        raise UserError(f"Cannot write {out}: {error.strerror}. Give another --out.") from error
     log.info("Wrote %s.", out)

@@ -7,7 +7,7 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
-from selftaught.errors import UserError, require_at_least
+from selftaught.errors import UserError, explained, require_at_least
 from selftaught.files.records import Broken, read_records
 from selftaught.files.storage import replacing
 from selftaught.machine.console import Meter
@@ -67,11 +67,9 @@ def _open_out(path: Path, inputs: tuple[Path, Path], stack: ExitStack) -> Path:
     """A place to write, tried before the work begins."""
     if path.exists() and (not path.is_file() or any(os.path.samefile(path, each) for each in inputs)):
         raise UserError(f"--out names {path}, which is an input or not a plain file. Choose another.")
-    try:
+    with explained(f"Cannot write {path}"):
         temporary = stack.enter_context(replacing(path))
         temporary.touch()
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
     return temporary
 
 
@@ -79,7 +77,7 @@ def _read_samples(path: Path, entries: list[Entry]) -> list[tuple[Entry, str]]:
     known = {entry.problem.task_id: entry for entry in entries}
     samples = []
     for record in read_records(path):
-        try:
+        with explained(f"{path}, line {record.line}", UserError):
             if isinstance(record, Broken):
                 raise UserError(f"{record.reason}.")
             sample = record.value if isinstance(record.value, dict) else {}
@@ -88,8 +86,6 @@ def _read_samples(path: Path, entries: list[Entry]) -> list[tuple[Entry, str]]:
                 raise UserError("a sample needs a task_id, and a solution or a completion as a string.")
             if (name := str(sample["task_id"])) not in known:
                 known[name] = problem_files.find(entries, name)
-        except UserError as error:
-            raise UserError(f"{path}, line {record.line}: {error}") from None
         entry = known[name]
         samples.append((entry, sample[key] if key == "solution" else entry.problem.program_from(sample[key])))
     if not samples:

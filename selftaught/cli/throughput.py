@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from selftaught.cli import configs
-from selftaught.errors import UserError, require_at_least
+from selftaught.errors import UserError, explained, require_at_least
 from selftaught.files.storage import write_atomically
 from selftaught.files.text import read_text
 from selftaught.machine.console import Meter, printable
@@ -60,10 +60,8 @@ def run(arguments: list[str]) -> None:
     print(printable(_table(ranked, trials[0])))
     if all(trial.failure for trial in trials[1:]):
         raise UserError("No point of the grid ran.")
-    try:
+    with explained(f"Cannot write {out}", remedy="Give another --out."):
         write_atomically(out, _overlay(ranked[0], trials[0]))
-    except OSError as error:
-        raise UserError(f"Cannot write {out}: {error.strerror}. Give another --out.") from error
     log.info("Wrote the fastest to %s. Add `--config %s` after the recipe.", out, out)
     if _changes(ranked[0], trials[0]):
         same = next(trial for trial in ranked if not _changes(trial, trials[0]))

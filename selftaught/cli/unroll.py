@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from selftaught.cli import configs
-from selftaught.errors import UserError, require_at_least
+from selftaught.errors import UserError, explained, require_at_least
 from selftaught.files.storage import replacing
 from selftaught.machine.console import Meter, printable
 from selftaught.unroll import tuning
@@ -113,13 +113,10 @@ def _tune(arguments: list[str]) -> None:
     if read_source(program.source) != subject.builder.source.text or (out.exists() and out.read_bytes() != replaced):
         raise UserError(f"{given.source} or {out} was edited during the tuning, so nothing is written. Run it again.")
     subject.store.remember("written", digest_of(out.resolve().as_posix(), outcome.text), program.name, lambda: None)
-    try:
-        with replacing(out.resolve()) as temporary:
-            temporary.write_bytes(outcome.text)
-            if out.exists():
-                shutil.copymode(out, temporary)
-    except OSError as error:
-        raise UserError(f"Cannot write {out}: {error.strerror}.") from error
+    with explained(f"Cannot write {out}"), replacing(out.resolve()) as temporary:
+        temporary.write_bytes(outcome.text)
+        if out.exists():
+            shutil.copymode(out, temporary)
     print(printable(tuning.report(subject, outcome, list(spending.measured.values()), out)))
     if any(outcome.choice):
         print(printable(f"Build it with: {shlex.join(_build_command(subject, out))}"))

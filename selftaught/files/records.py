@@ -1,4 +1,4 @@
-"""Streaming JSON records, from one record a line or from one array, each with its line number.
+"""Streaming records, from parquet, JSON Lines or one JSON array, each with the number of its row or line.
 
 ijson counts no lines, cannot go on after a broken record, and refuses NaN, so arrays go through `json`'s own decoder.
 """
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from selftaught.errors import UserError
+from selftaught.errors import UserError, explained
 from selftaught.files.text import Notice, is_damaged, log, open_text, read_text
 
 RECORD_LIMIT = 64 * 2**20
@@ -54,6 +54,15 @@ def read_records(path: Path, notice: Notice = log.warning) -> Iterator[Record | 
         in_lines = _holds_lines(stream.read(_HEAD))
         stream.seek(0)
         yield from _from_lines(stream) if in_lines else _from_values(_Window(stream))
+
+
+def read_parquet(path: Path) -> Iterator[Record]:
+    from pyarrow import ArrowException, parquet
+
+    with explained(f"Cannot read {path} as parquet", ArrowException, OSError, UnicodeError), path.open("rb") as stream:
+        batches = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False).iter_batches(256)
+        rows = (row for batch in batches for row in batch.to_pylist())
+        yield from (Record(number, row) for number, row in enumerate(rows, start=1))
 
 
 def _holds_lines(head: str) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from selftaught.errors import UserError
+from selftaught.errors import UserError, explained
 
 
 def cache_root() -> Path:
@@ -47,7 +47,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
     """Yield a folder to export into, which then appears at `folder` whole or not at all."""
-    try:
+    with explained(f"Cannot export to {folder}"):
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise UserError(f"{folder} already exists and is not empty. Remove it, or export to another folder.")
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -56,8 +56,6 @@ def new_folder(folder: Path) -> Iterator[Path]:
             staging.mkdir()
             yield staging
             os.replace(staging, folder)
-    except OSError as error:
-        raise UserError(f"Cannot export to {folder}: {error.strerror or error}.") from error
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

@@ -9,18 +9,19 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import filterfalse, islice
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
 import chardet
 
-from selftaught.errors import UserError
+from selftaught.errors import UserError, explained
 
 SMALL_FILE_LIMIT = 64 * 2**20
 _HEAD_BYTES, _EXCERPT_BYTES, _EXCERPTS = 8192, 128, 128
 _TERMINAL_CODES = bytes.maketrans(b"\b\x1b", b"  ")  # which chardet would take for signs of a binary file
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_BAD_GZIP = (EOFError, zlib.error, gzip.BadGzipFile)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _MARK_UNDECODABLE = "selftaught.mark"
 codecs.register_error(_MARK_UNDECODABLE, lambda error: ("\udcff", error.end))
@@ -46,7 +47,7 @@ def encoding_of(raw: BinaryIO | gzip.GzipFile) -> str | None:
     """
     head, blocks = raw.read(_HEAD_BYTES), iter(partial(raw.read, _EXCERPT_BYTES), b"")
     raw.seek(0)
-    excerpts = b"".join(islice(filterfalse(bytes.isascii, blocks), _EXCERPTS))
+    excerpts = b"".join(islice((block for block in blocks if not block.isascii()), _EXCERPTS))
     text = excerpts.decode(errors="surrogateescape")
     legacy = len(re.findall("[\udc80-\udcfd]+", text)) > 1 + 20 * len(re.findall("[^\0-\x7f\udc80-\udcff]", text))
     sample = head[:4] if head.startswith(_WIDE_MARKS) else excerpts if legacy else head
@@ -61,20 +62,18 @@ def open_text(path: Path, notice: Notice = log.warning) -> Iterator[TextIO]:
 
     `notice` hears of an encoding that was guessed.
     """
-    try:
-        with path.open("rb") as stored:
-            compressed = stored.peek(2)[:2] == b"\x1f\x8b"  # fsspec goes by the name, which may be wrong
-            with gzip.GzipFile(fileobj=stored) if compressed else stored as raw:
-                if (encoding := encoding_of(raw)) is None:
-                    raise BinaryFileError(f"{path} is a binary file, not text.")
-                if encoding.lower() not in ("utf-8-sig", "utf-16", "utf-32"):
-                    notice(f"{path}: not UTF-8, so read as {encoding}; if that is wrong, save it as UTF-8")
-                raw.seek(0)
-                yield io.TextIOWrapper(raw, encoding=encoding, errors=_MARK_UNDECODABLE)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UserError(f"{path} is a damaged gzip file ({error}). Restore it or remove it.") from error
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
+    with explained(f"Cannot read {path}"), path.open("rb") as stored:
+        compressed = stored.peek(2)[:2] == b"\x1f\x8b"  # fsspec goes by the name, which may be wrong
+        with (
+            explained(f"{path} is a damaged gzip file", *_BAD_GZIP, remedy="Restore it or remove it."),
+            gzip.GzipFile(fileobj=stored) if compressed else stored as raw,
+        ):
+            if (encoding := encoding_of(raw)) is None:
+                raise BinaryFileError(f"{path} is a binary file, not text.")
+            if encoding.lower() not in ("utf-8-sig", "utf-16", "utf-32"):
+                notice(f"{path}: not UTF-8, so read as {encoding}; if that is wrong, save it as UTF-8")
+            raw.seek(0)
+            yield io.TextIOWrapper(raw, encoding=encoding, errors=_MARK_UNDECODABLE)
 
 
 def read_text(path: Path, notice: Notice = log.warning) -> str:

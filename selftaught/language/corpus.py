@@ -4,11 +4,11 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from selftaught.errors import UserError
+from selftaught.errors import UserError, explained
 from selftaught.files.locks import Lock
 from selftaught.files.storage import cache_root, write_atomically
 from selftaught.language.documents import read_pieces
@@ -70,18 +70,14 @@ class Corpus:
             done += size
             meter.update(min(1.0, done / max(total, 1)), f"{done / 1e6:,.0f} MB")
 
-        try:
+        remedy = "Set SELFTAUGHT_CACHE to another folder."
+        with explained(f"Cannot write the cache in {self.cache}", remedy=remedy), ExitStack() as stack:
+            stack.callback(lock.release)
             if not lock.acquire():
                 log.info("Waiting for another process that is preparing %s.", printable(str(self.root)))
                 lock.acquire(math.inf)
-            with Meter(title) as meter:
-                yield advance
-        except OSError as error:
-            raise UserError(
-                f"Cannot write the cache in {self.cache}: {error.strerror}. Set SELFTAUGHT_CACHE to another folder."
-            ) from error
-        finally:
-            lock.release()
+            meter = stack.enter_context(Meter(title))
+            yield advance
 
     def _survey(self, topics: list[Topic]) -> dict[Path, Survey]:
         known = {path: cached_survey(path, self.cache) for topic in topics for path in topic.files}

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from selftaught.errors import UserError
-from selftaught.files.records import Broken, Record, read_records
+from selftaught.files.records import Broken, Record, read_parquet, read_records
 from selftaught.files.text import Notice, is_damaged, open_text
 
 PIECE_CHARACTERS = 2**16
@@ -36,7 +35,7 @@ def read_pieces(
     if file_format(path) == "text":
         yield from _pieces(_text_blocks(path, report, notice))
         return
-    for record in _parquet_records(path) if file_format(path) == "parquet" else read_records(path, notice):
+    for record in read_parquet(path) if file_format(path) == "parquet" else read_records(path, notice):
         text = record if isinstance(record, Broken) else _record_text(record)
         if isinstance(text, Broken):
             report(text)
@@ -80,19 +79,6 @@ def _characters(value: Any) -> int:
         elif isinstance(value, dict | list):
             pending += value.values() if isinstance(value, dict) else value
     return total
-
-
-def _parquet_records(path: Path) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with path.open("rb") as stream:
-            batches = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False).iter_batches(256)
-            rows = (row for batch in batches for row in batch.to_pylist())
-            yield from (Record(number, row) for number, row in enumerate(rows, start=1))
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(f"Cannot read {path} as parquet: {error}") from error
 
 
 def _blocks(text: str) -> Iterator[str]:

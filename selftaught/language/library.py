@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from selftaught.errors import UserError
+from selftaught.errors import UserError, explained
 from selftaught.files.records import read_json
 from selftaught.machine.console import printable
 from selftaught.sampling.base import MAX_LEVEL
@@ -82,10 +82,8 @@ def _clean(name: str) -> str:
 
 
 def _visible(folder: Path) -> list[Path]:
-    try:
+    with explained(f"Cannot read {folder}"):
         names = sorted(os.listdir(folder))
-    except OSError as error:
-        raise UserError(f"Cannot read {folder}: {error.strerror}.") from error
     return [folder / name for name in names if not name.startswith(".") and name not in _LITTER]
 
 

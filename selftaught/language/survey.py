@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from selftaught.errors import UserError
+from selftaught.errors import explained
 from selftaught.files.records import Broken
 from selftaught.files.storage import replacing
 from selftaught.files.text import BinaryFileError
@@ -77,10 +77,8 @@ def _entry(path: Path, cache: Path) -> Path:
 
 
 def _signature(path: Path) -> list[int]:
-    try:
+    with explained(f"Cannot read {path}"):
         status = path.stat()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 

@@ -2,9 +2,10 @@
 
 import itertools
 import mmap
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,7 @@ class TokenCache:
         self.folder = cache / "tokens" / tokenizer.fingerprint
         self.tokenizer = tokenizer
         self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
-        self._maps: OrderedDict[str, np.ndarray] = OrderedDict()
+        self.tokens = lru_cache(_OPEN_SHARDS)(self._map)
 
     def _path(self, shard: Shard) -> Path:
         return self.folder / shard.digest[:2] / shard.digest
@@ -43,16 +44,10 @@ class TokenCache:
             return False
         return size == shard.count * _COUNT.itemsize + counts.sum() * self.dtype.itemsize
 
-    def tokens(self, shard: Shard) -> np.ndarray:
-        tokens = self._maps.pop(shard.digest, None)
-        if tokens is None:
-            with self._path(shard).open("rb") as file:
-                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            tokens = np.frombuffer(mapped, self.dtype, offset=shard.count * _COUNT.itemsize)
-        self._maps[shard.digest] = tokens
-        if len(self._maps) > _OPEN_SHARDS:
-            self._maps.popitem(last=False)
-        return tokens
+    def _map(self, shard: Shard) -> np.ndarray:
+        with self._path(shard).open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(mapped, self.dtype, offset=shard.count * _COUNT.itemsize)
 
     def fill(self, surveys: Sequence[Survey], advance: Callable[[int], None]) -> None:
         """Tokenise the shards that are missing, on all cores. `advance` hears of each one's bytes."""

@@ -3,12 +3,12 @@
 import ctypes
 import os
 import platform
-from contextlib import suppress
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+from selftaught.machine.hardware import cpu_info
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 _IMAGES = 16  # on one thread, torch hands a 1×1 convolution to oneDNN only from this batch size
@@ -22,13 +22,7 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
-def _is_amd() -> bool:
-    with suppress(OSError):
-        return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    return False
-
-
-_AMD = _is_amd()
+_AMD = "AuthenticAMD" in cpu_info()
 MKL_IS_SLOW = _AMD and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 """On AMD processors with AVX-512, MKL multiplies matrices at half the speed of oneDNN."""
 

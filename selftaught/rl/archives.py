@@ -13,7 +13,7 @@ from sb3_contrib import MaskablePPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
-from selftaught.errors import UserError
+from selftaught.errors import UserError, explained
 from selftaught.files.storage import replacing
 from selftaught.rl.networks import ACTIVATIONS, MLP, Architecture
 from selftaught.rl.policy import Policy
@@ -27,12 +27,10 @@ _WHOLE = "features_extractor.policy."
 def read_weights(path: Path, policy: Policy) -> dict[str, torch.Tensor]:
     """The archive's weights, under the names that `policy` gives them. Its pickled settings are never opened."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with explained(f"Cannot read {path}"), zipfile.ZipFile(path) as archive:
             if archive.getinfo("policy.pth").file_size > WEIGHTS_LIMIT:
                 raise UserError(f"The weights in {path} take more than the limit of {WEIGHTS_LIMIT // 2**30} GiB.")
             weights = dict(torch.load(io.BytesIO(archive.read("policy.pth")), "cpu", weights_only=True))
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except (zipfile.BadZipFile, KeyError, pickle.UnpicklingError, RuntimeError, EOFError, TypeError) as error:
         raise UserError(f"{path} is not a Stable-Baselines3 archive with a policy.pth of plain tensors.") from error
     if whole := {name.removeprefix(_WHOLE): value for name, value in weights.items() if name.startswith(_WHOLE)}:
@@ -90,11 +88,8 @@ def write_archive(policy: Policy, path: Path) -> None:
     model.observation_space, model.action_space, model.n_envs = observations, actions, 1
     model._setup_model()
     model.policy.load_state_dict(weights)
-    try:
-        with replacing(path) as temporary, temporary.open("wb") as file:
-            model.save(file)
-    except OSError as error:
-        raise UserError(f"Cannot export to {path}: {error.strerror}.") from error
+    with explained(f"Cannot export to {path}"), replacing(path) as temporary, temporary.open("wb") as file:
+        model.save(file)
 
 
 def _wrapped(policy: Policy) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:

@@ -17,6 +17,7 @@ from selftaught.machine.cpu import Linear
 from selftaught.rl.spaces import Tensors, is_image, leaves_of, outputs_for
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
+_TOWERS = ("policy_net", "value_net")
 
 
 class Network(nn.Module, ABC):
@@ -67,6 +68,10 @@ class MLP(Architecture):
         return ActorCritic(Flatten(observations), width, self.hidden, ACTIVATIONS[self.activation], actions)
 
 
+def dense(*widths: int, activation: type[nn.Module] = nn.ReLU) -> nn.Sequential:
+    return nn.Sequential(*(layer for a, b in pairwise(widths) for layer in (Linear(a, b, bias=True), activation())))
+
+
 def initialise(module: nn.Module, gain: float) -> None:
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):
@@ -99,12 +104,8 @@ class ActorCritic(Network):
     ) -> None:
         super().__init__()
         widths = [width, *hidden]
-
-        def tower() -> nn.Sequential:
-            return nn.Sequential(*(layer for a, b in pairwise(widths) for layer in (Linear(a, b, True), activation())))
-
         self.features_extractor = extractor
-        self.mlp_extractor = nn.ModuleDict({"policy_net": tower(), "value_net": tower()})
+        self.mlp_extractor = nn.ModuleDict({name: dense(*widths, activation=activation) for name in _TOWERS})
         self.action_net = Linear(widths[-1], outputs_for(actions), True)
         self.value_net = Linear(widths[-1], 1, True)
         if isinstance(actions, spaces.Box):

@@ -1,12 +1,13 @@
 """An episode as a GIF."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
 from PIL import Image
 
-from selftaught.errors import UserError
+from selftaught.errors import UserError, explained
 from selftaught.files.storage import replacing
 from selftaught.rl.environments import InProcess
 from selftaught.rl.evaluation import Player, play_episodes
@@ -58,12 +59,8 @@ def record_episode(recipe: EnvRecipe, player: Player, seed: int, max_steps: int,
     require_pictures(recipe)
     envs = InProcess(recipe, 1, render_mode="rgb_array")
     envs.envs[0] = camera = _Camera(envs.envs[0])
-    try:
+    with closing(envs), explained(f"Cannot draw {recipe.id}", gymnasium.error.DependencyNotInstalled):
         episode = play_episodes(envs, player, [seed], max_steps)
-    except gymnasium.error.DependencyNotInstalled as error:
-        raise UserError(f"Cannot draw {recipe.id}: {error}") from error
-    finally:
-        envs.close()
     first, *rest = camera.frames
     pause = max(_SHORTEST_FRAME_MS, round(1000 / (camera.metadata.get("render_fps") or 30)))
     with replacing(path) as temporary:

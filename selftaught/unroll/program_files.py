@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from selftaught.errors import UserError, did_you_mean
+from selftaught.errors import UserError, did_you_mean, explained
 from selftaught.files.yaml_files import read_yaml
 
 BUNDLED = Path(__file__).parent / "programs"
@@ -43,10 +43,8 @@ class Program:
             raise UserError(f"The working directory {self.cwd} is not a folder.")
         if not self.compare:
             raise UserError("compare must name stdout, stderr or a file that the program writes.")
-        try:
+        with explained("ignore is not a regular expression", re.error):
             re.compile((self.ignore or "").encode())
-        except re.error as error:
-            raise UserError(f"ignore is not a regular expression: {error}.") from error
 
 
 def words_of(value: Any, key: str) -> tuple[str, ...]:
@@ -54,10 +52,8 @@ def words_of(value: Any, key: str) -> tuple[str, ...]:
     items = [] if value is None else value if isinstance(value, list | tuple) else [value]
     if any(isinstance(item, dict | list) or "\0" in str(item) for item in items):
         raise UserError(f"{key} must be a string or a list of strings.")
-    try:
+    with explained(f"{key} cannot be split into words", ValueError):
         return tuple(shlex.split(value) if isinstance(value, str) else map(str, items))
-    except ValueError as error:
-        raise UserError(f"{key} cannot be split into words: {error}.") from error
 
 
 def program_of(entry: Mapping[str, Any], folder: Path) -> Program:
@@ -127,12 +123,10 @@ def _in_manifest(path: Path) -> list[tuple[Program, str | None]]:
         raise UserError(f"{path} must be a list of programs, each with a source.")
     for number, entry in enumerate(entries, start=1):
         entry = entry if isinstance(entry, dict) else {"source": entry}
-        try:
+        with explained(f"{path}, program {number}", UserError):
             if entry.get("split") not in (None, *SPLITS):
                 raise UserError(f"split must be one of {', '.join(SPLITS)}.")
             listed.append((program_of(entry, path.parent), entry.get("split")))
-        except UserError as error:
-            raise UserError(f"{path}, program {number}: {error}") from None
     return listed
 
 

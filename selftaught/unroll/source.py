@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from selftaught.errors import UserError
+from selftaught.errors import UserError, explained
 from selftaught.files.text import encoding_of
 
 MAIN = "selftaught-source.c"
@@ -45,11 +45,8 @@ def located(name: str, folder: Path) -> str:
 
 def read_source(path: Path) -> bytes:
     """The file as it is, except that UTF-16 and UTF-32, which no C compiler reads, become UTF-8."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(SIZE_LIMIT + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    with explained(f"Cannot read {path}"), path.open("rb") as file:
+        content = file.read(SIZE_LIMIT + 1)
     if len(content) > SIZE_LIMIT:
         raise UserError(f"{path} is too large: the limit is {SIZE_LIMIT // 2**20} MiB.")
     if (encoding := encoding_of(io.BytesIO(content))) is None:

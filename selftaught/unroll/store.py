@@ -11,13 +11,14 @@ import platform
 import re
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from selftaught.errors import UserError
+from selftaught.errors import UserError, explained
 from selftaught.files.storage import cache_root
+from selftaught.machine.hardware import cpu_info
 
 FORMAT_VERSION = 1
 _TABLE = "CREATE TABLE IF NOT EXISTS results (kind TEXT, key TEXT, program TEXT, value TEXT, PRIMARY KEY (kind, key))"
@@ -37,9 +38,7 @@ def digest_of(*parts: Any) -> str:
 
 @cache
 def host() -> str:
-    processor = None
-    with suppress(OSError):
-        processor = re.search(r"^(?:model name|CPU part)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    processor = re.search(r"^(?:model name|CPU part)\s*: (.*)", cpu_info(), re.MULTILINE)
     return f"{platform.node()} {platform.machine()} {processor[1] if processor else platform.processor()}"
 
 
@@ -58,14 +57,11 @@ class Store:
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
-        try:
+        what = f"Cannot use the measurement store {self.path}"
+        with explained(what, sqlite3.DatabaseError, OSError, remedy="Set store to another folder."):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with closing(sqlite3.connect(self.path, timeout=120, isolation_level=None)) as database:
                 yield database
-        except (sqlite3.DatabaseError, OSError) as error:
-            raise UserError(
-                f"Cannot use the measurement store {self.path}: {error}. Set store to another folder."
-            ) from error
 
     def _find(self, kind: str, key: str) -> tuple[str] | None:
         with self._open() as database:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from selftaught.errors import UserError, require_at_least
+from selftaught.errors import UserError, explained, require_at_least
 from selftaught.files.hub import from_pretrained
 from selftaught.machine import cpu
 from selftaught.machine.compiling import caller
@@ -225,10 +225,8 @@ def _add_adapters(model: Any, lora: Lora) -> None:
     transposed = any(isinstance(module, Conv1D) for module in model.modules())
     targets = lora.targets or "all-linear"
     config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, fan_in_fan_out=transposed)
-    try:
+    with explained("Cannot add LoRA adapters", ValueError):
         inject_adapter_in_model(config, model)
-    except ValueError as error:
-        raise UserError(f"Cannot add LoRA adapters: {error}") from error
 
 
 def _keep_input(layer: Any, inputs: tuple[Tensor, ...]) -> None:

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from selftaught.errors import UserError
+from selftaught.files.records import read_parquet
 from selftaught.files.storage import replacing
 from selftaught.reasoning.code import literals
 from selftaught.reasoning.code.problems import Problem
@@ -76,11 +77,7 @@ def read_tasks(folder: Path) -> list[Task]:
             if kind in REASONING:
                 raise UserError(f"{path} is missing. Name a round's folder, such as RUN/rounds/001.")
             continue
-        try:
-            rows = pq.ParquetFile(path).read().to_pylist()
-        except (OSError, pa.ArrowException) as error:
-            raise UserError(f"Cannot read {path} as parquet: {error}") from error
-        for number, row in enumerate(rows, start=1):
+        for number, row in read_parquet(path):
             try:
                 tasks.append(_task(kind, row))
             except KeyError as error:
