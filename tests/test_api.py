@@ -12,24 +12,82 @@ from jsonargparse import ArgumentParser
 
 ROOT = Path(__file__).parents[1]
 MODULES = re.findall(r"^\| `(selftaught[\w.]*)` \|(.*)\|.*\|$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+RECORD = ROOT / "tests/api.txt"
+# Those that a subclass may write, or that the docs call. Abstract methods and each `export` need no mention here.
+METHODS = {
+    "selftaught.RunDirectory": "checkpoint trainer",
+    "selftaught.datamodules.Experience": "check_shared_state load_rank_state load_shared_state progress "
+    "rank_state shared_rng shared_state",
+    "selftaught.language.Architecture": "download own_tokenizer",
+    "selftaught.language.Pampar": "from_export",
+    "selftaught.language.Sampler": "begin_run draw load_state_dict observe observe_probe probe_tokens_wanted start "
+    "state_dict statistics weights",
+    "selftaught.reasoning.Sandbox": "call",
+    "selftaught.rl.Network": "playing",
+}
+pytestmark = pytest.mark.quick
 
 
 def signature(name, thing):
     """Without the types, which a release may widen."""
     if isinstance(thing, type) and issubclass(thing, Exception):
         return name
+    if not callable(thing):
+        return name
     parameters = inspect.signature(thing).parameters.values()
     shown = (each.name if each.default is each.empty else f"{each.name}={each.default!r}" for each in parameters)
     return f"{name}({', '.join(shown)})"
 
 
+def methods(name, thing):
+    abstract = getattr(thing, "__abstractmethods__", set())
+    for method in {*abstract, *METHODS.get(name, "").split(), *{"export"} & set(dir(thing))}:
+        yield signature(f"{name}.{method}", getattr(thing, method)) + " abstract" * (method in abstract)
+
+
 def surface():
     modules = (importlib.import_module(name) for name, _ in MODULES)
-    return [signature(f"{each.__name__}.{name}", getattr(each, name)) for each in modules for name in each.__all__]
+    things = {f"{each.__name__}.{name}": getattr(each, name) for each in modules for name in each.__all__}
+    return sorted(line for pair in things.items() for line in (signature(*pair), *methods(*pair)))
+
+
+def broken(record, entries):
+    """What a program written for `record` would trip over: anything but new names and new optional last arguments."""
+    old, new = ({line.partition("(")[0]: line for line in lines} for lines in (record, entries))
+
+    def kept(before, after):
+        stem, added = before.removesuffix(" abstract").removesuffix(")"), after.removesuffix(" abstract")
+        if after.endswith(" abstract") and not before.endswith(" abstract"):
+            return False
+        if ("(self" in stem and added != f"{stem})") or not added.startswith(stem):  # an override takes no more
+            return False
+        return bool(re.compile(r"\)?|(, |(?<=\())\w+=.*").fullmatch(added, len(stem)))
+
+    demanded = [line for name, line in new.items() if line.endswith(" abstract") and name not in old]
+    return [line for name, line in old.items() if not kept(line, new.get(name, ""))] + [
+        line for line in demanded if line.partition("(")[0].rpartition(".")[0] in old
+    ]
 
 
 def test_the_public_names_and_their_arguments_are_those_on_record():
-    assert sorted(surface()) == (ROOT / "tests/api.txt").read_text().splitlines()
+    assert surface() == RECORD.read_text().splitlines(), "`make api` records what is new"
+
+
+@pytest.mark.parametrize(
+    ("entries", "breaks"),
+    [
+        (["m.A(x=1, y=2)", "m.A.f(self, a)", "m.A.g(self)", "m.B()", "m.B.f(self) abstract"], False),
+        (["m.A(x=1)"], True),
+        (["m.A(x=10)", "m.A.f(self, a)"], True),
+        (["m.A(y=2, x=1)", "m.A.f(self, a)"], True),
+        (["m.A(x=1, y)", "m.A.f(self, a)"], True),
+        (["m.A(x=1)", "m.A.f(self, a, b=2)"], True),
+        (["m.A(x=1)", "m.A.f(self, a) abstract"], True),
+        (["m.A(x=1)", "m.A.f(self, a)", "m.A.g(self) abstract"], True),
+    ],
+)
+def test_only_additions_can_be_recorded(entries, breaks):
+    assert bool(broken(["m.A(x=1)", "m.A.f(self, a)"], entries)) == breaks
 
 
 def test_the_docs_list_exactly_what_is_exported():
@@ -58,3 +116,9 @@ def sources():
         for path in (ROOT / top).rglob("*.py"):
             parts = path.relative_to(ROOT).with_suffix("").parts
             yield ".".join(("selftaught", *parts[top == "selftaught" :])).removesuffix(".__init__"), path
+
+
+if __name__ == "__main__":
+    if lost := broken(RECORD.read_text().splitlines(), entries := surface()):
+        sys.exit("\n".join(["These would break programs that use selftaught:", *lost]))
+    RECORD.write_text("".join(f"{line}\n" for line in entries))
