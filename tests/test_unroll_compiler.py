@@ -224,8 +224,8 @@ def test_the_model_knows_how_many_iterations_each_version_of_a_loop_does():
 
 
 def test_a_runner_gives_real_time_and_results_persist_by_code_flags_and_compiler():
-    command = runner("$(wc -c < $1)")
-    first = subject(SIMPLE, runner=command)
+    usual = {"runner": runner("$(wc -c < $1)"), "compiler": "clang-19"}
+    first = subject(SIMPLE, **usual)
     gain = first.measure((5,)).gain
     sizes = [(first.builder.folder / name).stat().st_size for name in ("baseline", "candidate")]
     assert gain == pytest.approx(math.log(sizes[0] / sizes[1]))
@@ -234,11 +234,11 @@ def test_a_runner_gives_real_time_and_results_persist_by_code_flags_and_compiler
         with sqlite3.connect(Store(None).path) as database:
             return database.execute("SELECT count(*) FROM results WHERE kind = 'times'").fetchone()[0]
 
-    assert subject(f"// Only a comment is new.\n{SIMPLE}", runner=command).measure((5,)).gain == gain
+    assert subject(f"// Only a comment is new.\n{SIMPLE}", **usual).measure((5,)).gain == gain
     assert timings() == 1
-    subject(SIMPLE, {"flags": "-fno-omit-frame-pointer"}, runner=command).measure((5,))
-    subject(SIMPLE, runner=command, compiler="clang-14").measure((5,))
-    subject(SIMPLE, {"args": "other"}, runner=command).measure((5,))
+    subject(SIMPLE, {"flags": "-fno-omit-frame-pointer"}, **usual).measure((5,))
+    subject(SIMPLE, **usual | {"compiler": "clang-14"}).measure((5,))
+    subject(SIMPLE, {"args": "other"}, **usual).measure((5,))
     assert timings() == 4
 
 
