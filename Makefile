@@ -3,7 +3,10 @@ BIN := .venv/bin
 DEMO := runs/demo
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-packages lint install
+# Bytecode is kept, since the tests start many interpreters.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+.PHONY: demo check quick-tests test test-packages lint api install
 
 # Trains on this Python's standard library. Run again, it resumes; remove runs/demo to start over.
 demo: .venv/installed
@@ -11,9 +14,16 @@ demo: .venv/installed
 	$(BIN)/selftaught test --run_dir $(DEMO)
 	$(BIN)/selftaught predict --run_dir $(DEMO) --data.prompt 'def parse(self, '
 
+# Needs no root: it installs no system package and downloads no model.
+check:
+	@$(MAKE) --no-print-directory --jobs 2 SYSTEM_PACKAGES=none lint quick-tests
+
+quick-tests: .venv/installed-dev
+	HF_HUB_OFFLINE=1 $(PYTEST) --quiet -m "quick and not slow"
+
 test:
 	@$(MAKE) --no-print-directory --jobs 2 lint test-packages
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10
+	$(PYTEST) --durations 10
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -21,13 +31,16 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/mypy -p selftaught
 
+api: .venv/installed-dev
+	$(BIN)/python tests/test_api.py
+
 test-packages: | $(BIN)/pip
 	@sh scripts/system-packages.sh "$(PYTHON)" tests
 
 install: .venv/installed
 
 $(BIN)/pip:
-	@sh scripts/system-packages.sh "$(PYTHON)"
+	@sh scripts/system-packages.sh "$(PYTHON)" $(SYSTEM_PACKAGES)
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip

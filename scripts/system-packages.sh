@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs the system packages that the Makefile needs and that are missing, after saying which.
-# With a second argument, those that the tests need too.
+# With `tests` as the second argument, those that the tests need too. With `none`, it only checks Python's version.
 set -eu
 python=$1
 
@@ -8,6 +8,7 @@ if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
     echo "selftaught needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12" >&2
     exit 1
 fi
+[ "${2:-}" != none ] || exit 0
 
 packages=
 # Debian and Ubuntu ship venv's installer apart from Python.

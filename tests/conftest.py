@@ -1,3 +1,7 @@
+"""Fixtures. They import torch only when used, so the process that hands tests to the workers starts at once."""
+
+import ctypes.util
+import gc
 import json
 import os
 import random
@@ -6,13 +10,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
 import yaml
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
-from support import TINY, Result, spawn
-
-from selftaught.cli import throughput
-from selftaught.cli.main import main
 
 settings.register_profile(
     "seeded",
@@ -33,7 +33,23 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     PYTHONPATH=str(Path(__file__).parent),
 )
-torch.set_num_threads(1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries that collection imports last for good, and each full collection of them would take a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    if not ctypes.util.find_library("seccomp"):
+        for item in (item for item in items if item.get_closest_marker("sandbox")):
+            item.add_marker(pytest.mark.skip(reason="libseccomp is not installed; see the README"))
 
 
 @pytest.fixture(autouse=True)
@@ -71,21 +87,31 @@ def library(tmp_path):
 @pytest.fixture
 def fit(tmp_path, library):
     """The arguments of a tiny run with dropout, accumulation, probes, replay and validation all on."""
+    from support import TINY
+
     (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(TINY))
     return ["fit", "--config", "curriculum", "--config", "tiny.yaml", "--data.corpus", library.name]
 
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    """The folder of a tiny causal model that can answer every kind of task."""
+    """The folder of a tiny causal model that can answer every kind of task. One worker trains it for all."""
     from tiny_models import taught
 
-    return str(taught(tmp_path_factory.mktemp("model")))
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "model"
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            taught(tmp_path_factory.mktemp("teaching")).rename(folder)
+    return str(folder)
 
 
 @pytest.fixture
 def cli(monkeypatch, capfd):
     """Runs the real entry point in this process."""
+    from support import Result
+
+    from selftaught.cli.main import main
 
     def run(*arguments, status=0):
         capfd.readouterr()
@@ -112,10 +138,12 @@ def public_data():
 
 @pytest.fixture
 def quick_starts(monkeypatch):
-    """The processes of `throughput` start with their imports done."""
+    """The processes of `throughput` and `report` start with their imports done."""
+    from support import spawn
 
     def run(command, **options):
         result = spawn(*command[3:], status=(0, 1, 2))
         return SimpleNamespace(returncode=result.status, stderr=result.err)
 
-    monkeypatch.setattr(throughput, "subprocess", SimpleNamespace(run=run))
+    for module in ("selftaught.cli.throughput", "selftaught.report.pictures"):
+        monkeypatch.setattr(f"{module}.subprocess", SimpleNamespace(run=run))

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,29 +57,25 @@ class Result(NamedTuple):
     err: str
 
 
-@contextmanager
-def started(*arguments):
-    """The command in a process group of its own, of which nothing outlives the block."""
+def spawn_cold(*arguments, status=0):
+    """In a new interpreter, for what depends on imports: warnings, variables that libraries read, and the launcher.
+
+    That costs ten times a tiny run, on each rank. Nothing of its process group outlives the call.
+    """
     command = [sys.executable, "-m", "selftaught", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, start_new_session=True, **pipes) as process:
         try:
-            yield process
+            out, err = process.communicate(timeout=240)
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
-
-
-def spawn_cold(*arguments, status=0):
-    """In a new interpreter, for what depends on imports: warnings, variables that libraries read, and the launcher."""
-    with started(*arguments) as process:
-        out, err = process.communicate(timeout=240)
     assert process.returncode == status, err
     return Result(process.returncode, out, err)
 
 
-def spawn(*arguments, status=0):
-    """Every rank holds the pipes, so a rank that hangs fails the test."""
+def spawn(*arguments, status=0, meanwhile=lambda pid: None):
+    """In a process of its own, for signals and ranks. Every rank holds the pipes, so one that hangs fails the test."""
     pipes = [os.pipe(), os.pipe()]
     pid = warm.start(list(map(str, arguments)), *(theirs for _, theirs in pipes))
     for _, theirs in pipes:
@@ -87,6 +83,7 @@ def spawn(*arguments, status=0):
     with open(pipes[0][0]) as out, open(pipes[1][0]) as err, ThreadPoolExecutor(2) as pool:
         readers = [pool.submit(each.read) for each in (out, err)]
         try:
+            meanwhile(pid)
             hanging = wait(readers, timeout=240).not_done
         finally:
             if not all(reader.done() for reader in readers):

@@ -12,6 +12,8 @@ from selftaught.reasoning.policy.generation import Completion
 from selftaught.reasoning.policy.model import Scores
 from selftaught.reasoning.policy.objective import Group, Objective
 
+pytestmark = pytest.mark.quick
+
 
 def group(rewards, lengths=None, kind="solve"):
     completions = [Completion([1] * n, [0.0] * n, False) for n in lengths or [1] * len(rewards)]

@@ -17,6 +17,8 @@ from selftaught.cli import configs
 from selftaught.cli.parser import Parsed
 from selftaught.machine import console
 
+pytestmark = pytest.mark.quick
+
 
 class Plain(LightningModule):
     def __init__(self):
@@ -45,7 +47,7 @@ class BeforeSecondStep(Callback):
             self.happen(pl_module)
 
 
-@pytest.fixture(params=[*workloads.NAMES, "plain"])
+@pytest.fixture(params=[*workloads.PARAMS, "plain"])
 def train(request):
     if request.param == "plain":
         module, data = Plain(), None

@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from support import TWO_RANKS, checkpoint_of, rows_of, spawn_cold
+from support import TWO_RANKS, checkpoint_of, rows_of, spawn, spawn_cold
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from selftaught.cli import configs
 
 
+@pytest.mark.quick
 def test_configs_lists_every_bundled_file_without_importing_torch():
     script = "import sys; from selftaught.cli.main import main; main(); assert 'torch' not in sys.modules"
     listing = subprocess.run([sys.executable, "-c", script, "configs"], capture_output=True, text=True, check=True)
@@ -20,6 +21,7 @@ def test_configs_lists_every_bundled_file_without_importing_torch():
     assert "curriculum" in names
 
 
+@pytest.mark.quick
 def test_help(cli):
     assert "predict" in cli("--help").out
     assert "--checkpoint.every_n_train_steps" in cli("fit", "--help").out
@@ -37,6 +39,7 @@ def test_a_default_run_makes_its_directory_and_prints_no_warning(fit):
     assert {"config.yaml", "checkpoints", "metrics.csv", "test.json", "tokenizer"} <= set(os.listdir(run_dir))
 
 
+@pytest.mark.quick
 def test_a_finished_run_is_left_alone_and_can_be_scored_from_anywhere(cli, fit, monkeypatch):
     cli(*fit, "--run_dir", "a run")
     Path("elsewhere").mkdir()
@@ -48,6 +51,7 @@ def test_a_finished_run_is_left_alone_and_can_be_scored_from_anywhere(cli, fit, 
     assert {path: path.stat().st_mtime_ns for path in stamps} == stamps
 
 
+@pytest.mark.quick
 def test_flags_win_over_configs_wherever_they_stand_and_files_may_be_saved_any_way(cli, fit):
     Path("mine.yaml").write_bytes("# año\r\n\r\nmodel:\r\n  lr: 3e-4\r\n  weight_decay: 0.5\r\n".encode("utf-16"))
     cli("fit", "--model.weight_decay", 0.25, *fit[1:], "--config", "mine.yaml", "--run_dir", "run")
@@ -139,7 +143,7 @@ def test_a_mistake_exits_with_one_short_message(cli, fit, mistake, message):
 
 
 def test_a_mistake_is_reported_once_under_two_ranks(fit):
-    result = spawn_cold(*fit, *TWO_RANKS, "--model.network.vocab_size", 48000, status=2)
+    result = spawn(*fit, *TWO_RANKS, "--model.network.vocab_size", 48000, status=2)
     assert result.err.count("selftaught: ") == 1
     assert "Traceback" not in result.err
 
@@ -158,6 +162,7 @@ def test_another_runs_checkpoint_can_be_scored_but_not_resumed(cli, fit):
     assert '"step": 2' in Path("run/test.json").read_text()
 
 
+@pytest.mark.quick
 def test_commands_that_need_a_run_say_so(cli):
     assert "no recipe" in cli("fit", status=2).err
     assert "not a run directory" in cli("test", "--run_dir", "nowhere", status=2).err

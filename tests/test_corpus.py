@@ -19,6 +19,7 @@ from selftaught.language.holdout import Holdout
 from selftaught.language.token_cache import TokenCache
 from selftaught.language.tokenizer_training import train_bpe, train_characters
 
+pytestmark = pytest.mark.quick
 HOLDOUT = Holdout(0.1, 0.1)
 CHARACTERS = train_characters([], 300)
 

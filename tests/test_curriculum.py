@@ -25,6 +25,7 @@ def results_of(run_dir):
     return json.loads((Path(run_dir) / "test.json").read_text())
 
 
+@pytest.mark.quick
 def test_the_default_recipe_learns_and_logs_the_curriculum(cli, fit):
     cli(*fit, "--run_dir", "run", "--data.total_steps", 150, "--model.network.width", 32, "--model.lr", 0.02)
     cli("test", "--run_dir", "run")
@@ -173,6 +174,7 @@ def test_bf16(cli, fit, network):
     assert float(rows_of("run")[-1]["val/loss"]) < float(rows_of("run")[0]["train/loss"])
 
 
+@pytest.mark.quick
 def test_a_plain_trainer_in_a_script(library):
     network = Decoder(width=16, layers=1, heads=2)
     model, data = LanguageModel(network, temperature=0), Curriculum(library, context=16, total_steps=5)

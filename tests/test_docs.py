@@ -134,6 +134,7 @@ def test_a_page_runs(cli, request, name):
         assert json.loads(Path("runs/two/test.json").read_text())["test/loss"] < 0.05
 
 
+@pytest.mark.quick
 def test_every_link_leads_somewhere():
     def anchors(path):
         headings = re.findall(r"^#+ (.*)", BLOCK.sub("", path.read_text()), re.MULTILINE)

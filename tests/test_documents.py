@@ -18,6 +18,7 @@ from selftaught.files.text import BinaryFileError
 from selftaught.files.yaml_files import read_yaml
 from selftaught.language import documents
 
+pytestmark = pytest.mark.quick
 ENCODINGS = {
     "utf-8": str.encode,
     "utf-8 with a mark": lambda text: text.encode("utf-8-sig"),

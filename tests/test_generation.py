@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 from selftaught.reasoning import Batched, Lora, Request
 from selftaught.reasoning.policy.model import Policy
 
+pytestmark = pytest.mark.quick
 WIDE = {"initializer_range": 0.3}  # so that positions and neighbours matter
 # Rotary and absolute positions, a sliding window, ALiBi, and no attention at all.
 MODELS = {"Llama": {}, "GPT2": {}, "Mistral": {"sliding_window": 4}, "Bloom": {}, "Mamba": {}}

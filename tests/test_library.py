@@ -10,6 +10,8 @@ from selftaught.language.corpus import Corpus
 from selftaught.language.holdout import Holdout
 from selftaught.language.library import find_library
 
+pytestmark = pytest.mark.quick
+
 
 def make(files):
     for name, content in files.items():

@@ -16,6 +16,8 @@ import pytest
 from selftaught.files import locks
 from selftaught.files.locks import Lock
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(params=[None, errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
 def weak_flock(request, monkeypatch):

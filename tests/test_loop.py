@@ -19,6 +19,7 @@ from selftaught.callbacks import DivergenceGuard, Preemption
 from selftaught.errors import DivergenceError
 from selftaught.run import loop
 
+pytestmark = pytest.mark.quick
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False}
 BARE = {**QUIET, "logger": False, "enable_checkpointing": False, "enable_model_summary": False}
 
@@ -41,6 +42,7 @@ def walk(path, data=None, every=3, **arguments):
     return trainer
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     accumulate=st.integers(1, 3),

@@ -2,11 +2,13 @@ import csv
 import uuid
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from selftaught.run.metrics_file import MetricsFile
 
+pytestmark = pytest.mark.quick
 NAMES = st.sampled_from(["a", "b", 'loss/x,"y"', "loss/año\nz"])
 ENTRIES = st.lists(st.tuples(st.integers(0, 2), st.dictionaries(NAMES, st.floats(), min_size=1)), max_size=8)
 

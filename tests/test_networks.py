@@ -14,6 +14,7 @@ from selftaught.language.tokenizer_training import train_bpe, train_characters
 from selftaught.machine import cpu
 from selftaught.strategies.muon import Muon, orthogonalise
 
+pytestmark = pytest.mark.quick
 TOKENIZER = train_characters([], 300)
 PAMPAR = Pampar(width=32, levels=4, heads=4, kv_heads=2, hidden=32, lateral_width=8)
 ARCHITECTURES = {
@@ -89,6 +90,7 @@ def test_pampar_starts_with_idle_modulators_and_evaluates_as_it_trains():
     assert torch.equal(network(tokens()).logits, network.train()(tokens()).logits)
 
 
+@pytest.mark.slow
 def test_pampar_learns_to_leave_early_without_changing_its_answers():
     torch.manual_seed(0)
     network = replace(PAMPAR, dropout=0.0, gradient_checkpointing=False, exit_threshold=0.9).build(TOKENIZER, 64)

@@ -16,6 +16,7 @@ from selftaught.reasoning.code import releases
 from selftaught.reasoning.code.asserts import examples_in
 from selftaught.reasoning.code.problem_files import read_problems, select
 
+pytestmark = pytest.mark.quick
 GOOD = PROBLEMS[0]
 JSON = st.recursive(st.none() | st.booleans() | st.integers() | st.text(), lambda inner: st.lists(inner), max_leaves=4)
 FORMATS = [

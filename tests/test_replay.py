@@ -6,6 +6,8 @@ import pytest
 from selftaught.language import ParetoReplay
 from selftaught.language.replay import density, importance, novelty, trigrams
 
+pytestmark = pytest.mark.quick
+
 
 def offer(replay, text, loss):
     replay.offer(np.array([ord(character) for character in text]), loss, lambda ids: "".join(map(chr, ids)))

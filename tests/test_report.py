@@ -52,7 +52,7 @@ def write_run(name, metrics, config="model: {}"):
     return Path(name)
 
 
-@pytest.mark.usefixtures("stored")
+@pytest.mark.usefixtures("stored", "quick_starts")
 def test_each_workload_has_its_own_picture(cli):
     newest = Path("rlvr/rounds/001/rollout-01.jsonl")
     row = json.loads(newest.read_text().splitlines()[0]) | {"answer": HOSTILE, "reward": 9}
@@ -72,6 +72,7 @@ def test_each_workload_has_its_own_picture(cli):
     assert {"blur", "1.250"} <= set(Page("unroll/report.html").pictures["Held-out programs, tested at step 2"])
 
 
+@pytest.mark.quick
 def test_runs_are_overlaid_with_their_differences_and_names_stay_text(cli):
     name = HOSTILE[:37]
     for folder, lr in ((name, 0.1), ("_b", 0.2)):
@@ -88,6 +89,7 @@ def test_runs_are_overlaid_with_their_differences_and_names_stay_text(cli):
     assert differences == [name, "_b", "model.lr", "0.1", "0.2"]
 
 
+@pytest.mark.quick
 def test_runs_of_one_name_are_told_apart():
     paths = [write_run(f"{parent}/run", "step\n") for parent in "ab"]
     assert [run.name for run in read_runs([*paths, Path("a/../a/run")])] == ["a/run", "b/run"]
@@ -96,6 +98,7 @@ def test_runs_of_one_name_are_told_apart():
 METRICS = "step,train/loss,val/loss\n10,2.5,\n20,nan,2.25\n30,1.125,\n"
 
 
+@pytest.mark.quick
 @given(st.integers(0, len(METRICS)), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.sampled_from(["\n", "\r\n"]))
 def test_a_file_cut_anywhere_gives_only_whole_rows(length, encoding, newline):
     shutil.rmtree("run", ignore_errors=True)
@@ -105,6 +108,7 @@ def test_a_file_cut_anywhere_gives_only_whole_rows(length, encoding, newline):
     assert points == set([("train/loss", 10, 2.5), ("val/loss", 20, 2.25), ("train/loss", 30, 1.125)][: max(rows, 0)])
 
 
+@pytest.mark.quick
 def test_a_run_that_has_logged_nothing_yet_and_what_is_no_run(cli):
     cli("report", write_run("new", ""))
     assert "Nothing has been logged yet." in Page("new/report.html").texts

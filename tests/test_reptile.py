@@ -53,6 +53,7 @@ class Shifting(Reptile):
         self.first = copy.deepcopy(self.state_dict())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("final_lr_ratio", "accumulate", "rates"),
     [(1, 1, [0.3] * 3), (1, 2, [0.3] * 3), (1, 4, [0.3] * 3), (0, 2, [0.3, 0.2, 0.1])],
@@ -74,6 +75,7 @@ class Counting(gymnasium.Wrapper):
         return super().step(action)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("steps", "num_envs"), [(100, 1), (65, 1), (1, 1), (70, 2)])
 def test_adaptation_takes_exactly_its_steps_and_leaves_all_else_alone(steps, num_envs):
     task = EnvRecipe(DOORS, {}, (f"{__name__}.Counting",))
@@ -91,6 +93,7 @@ def test_adaptation_takes_exactly_its_steps_and_leaves_all_else_alone(steps, num
     torch.testing.assert_close(again, adapted, rtol=0, atol=0)
 
 
+@pytest.mark.quick
 def test_a_pause_after_every_step_changes_nothing(cli):
     fit = [*SMALL, "--trainer.accumulate_grad_batches", 2, "--trainer.val_check_interval", 4]
     cli(*fit, "--run_dir", "through")

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import TWO_RANKS, assert_same_run, checkpoint_of, rows_of, same_weights, spawn, started
+import warm
+from support import TWO_RANKS, assert_same_run, checkpoint_of, rows_of, same_weights, spawn
 
 FAULTY = ["--trainer.callbacks", "support.Fault"]
 PAMPAR = "{class_path: Pampar, init_args: {width: 16, levels: 2, heads: 2, hidden: 16, lateral_width: 4}}"
@@ -71,14 +72,16 @@ def test_sigkill_from_outside_at_random_moments(fit, ranks):
     fit = [*fit, *ranks, "--data.total_steps", "150", "--checkpoint.every_n_train_steps", "2"]
     spawn(*fit, "--run_dir", "through")
     rng, last = random.Random(0), Path("killed/checkpoints/last.ckpt")
+
+    def kill_after_a_save(pid):
+        while last.resolve() == before and not warm.has_ended():
+            time.sleep(0.005)
+        time.sleep(rng.uniform(0, 0.1))
+        os.killpg(pid, signal.SIGKILL)
+
     for _ in range(3):
         before = last.resolve()
-        with started(*fit, "--run_dir", "killed") as process:
-            while last.resolve() == before and process.poll() is None:
-                time.sleep(0.005)
-            time.sleep(rng.uniform(0, 0.1))
-            os.killpg(process.pid, signal.SIGKILL)
-        assert process.returncode == -signal.SIGKILL
+        spawn(*fit, "--run_dir", "killed", status=-signal.SIGKILL, meanwhile=kill_after_a_save)
     spawn(*fit, "--run_dir", "killed")
     assert_same_run("through", "killed")
 
@@ -127,6 +130,7 @@ def test_divergence_stops_every_rank_without_saving(fit, ranks, target, monkeypa
     assert checkpoint_of("run")["global_step"] == 3
 
 
+@pytest.mark.quick
 def test_a_truncated_checkpoint_is_named_and_the_one_before_serves(cli, fit):
     cli(*fit, "--run_dir", "through")
     cli(*fit, "--run_dir", "run", "--trainer.max_steps", 10)

@@ -47,12 +47,14 @@ def collect(envs, steps, architecture=None, gamma=0.5, gae_lambda=0.5, normalise
     return policy, collector.collect(policy, steps)
 
 
+@pytest.mark.quick
 def test_advantages_by_hand():
     rewards, values, next_values = (np.array(x, float)[:, None] for x in ([1, 2, 3], [4, 5, 6], [5, 0, 8]))
     ended = np.array([[False], [True], [False]])
     assert advantages_of(rewards, values, next_values, ended, 0.5, 0.5)[:, 0].tolist() == [-0.5 - 0.75, -3, 1]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("settings", "last_target"), [({"max_episode_steps": 2}, 1 + 0.5 * 20), ({"dies_at": 2}, 1)])
 def test_a_time_limit_is_not_death_and_both_cut_the_sum(settings, last_target):
     data = collect(InProcess(EnvRecipe("toy_envs:Counter-v0", settings), 1), 4, Readout())[1].data
@@ -60,6 +62,7 @@ def test_a_time_limit_is_not_death_and_both_cut_the_sum(settings, last_target):
     assert data.returns.tolist() == [6 + 0.25 * (last_target - 10), last_target] * 2
 
 
+@pytest.mark.quick
 def test_the_step_that_a_batched_environment_spends_on_a_reset_is_dropped():
     envs = Batched(EnvRecipe("CartPole-v1", {"max_episode_steps": 3}), 2)
     _, (data, statistics, _) = collect(envs, 8, Readout(), gamma=0.0)
@@ -67,6 +70,7 @@ def test_the_step_that_a_batched_environment_spends_on_a_reset_is_dropped():
     assert (statistics["episodes"], statistics["length_mean"], statistics["return_mean"]) == (4, 3, 3)
 
 
+@pytest.mark.quick
 def test_a_rollout_in_which_no_episode_ends():
     statistics = collect(InProcess(EnvRecipe("toy_envs:Counter-v0"), 2), 5)[1].statistics
     assert statistics["episodes"] == 0
@@ -83,6 +87,7 @@ def test_before_the_first_update_every_ratio_is_one(recipe):
     assert Objective(0.2, None, 0.01, 0.5)(policy, rollout.data).log_ratios.abs().max() < 1e-6
 
 
+@pytest.mark.quick
 def test_a_masked_action_has_no_probability_and_gradients_stay_finite():
     logits = torch.tensor([[1e9, 0.0, 1.0, 1e4]]).repeat(5000, 1).requires_grad_()
     distribution = Categorical(logits, torch.tensor([False, True, True, False]).expand(5000, -1))
@@ -96,11 +101,13 @@ def test_a_masked_action_has_no_probability_and_gradients_stay_finite():
     assert not logits.grad[:, [0, 3]].any()
 
 
+@pytest.mark.quick
 def test_a_mask_that_leaves_no_action_is_a_clear_error():
     with pytest.raises(UserError, match="masked every action"):
         collect(InProcess(EnvRecipe("toy_envs:Spaces-v0", {"fault": "no-action"}), 2), 2)
 
 
+@pytest.mark.quick
 def test_the_gaussian_is_torchs():
     means, log_std, actions = torch.randn(5, 2), torch.randn(2), torch.randn(5, 2)
     ours, reference = Gaussian(means, log_std), torch.distributions.Normal(means, log_std.exp())
@@ -108,6 +115,7 @@ def test_the_gaussian_is_torchs():
     torch.testing.assert_close(ours.entropy(), reference.entropy().sum(-1))
 
 
+@pytest.mark.quick
 @given(st.lists(st.lists(st.floats(-1e3, 1e3), max_size=5), min_size=1, max_size=4).filter(any))
 def test_pooled_moments_are_those_of_the_whole(parts):
     whole = np.concatenate(parts)
@@ -115,6 +123,7 @@ def test_pooled_moments_are_those_of_the_whole(parts):
     assert pooled == pytest.approx((len(whole), whole.mean(), whole.var()), abs=1e-6)
 
 
+@pytest.mark.quick
 def test_rewards_are_divided_by_the_deviation_of_the_discounted_return():
     envs = InProcess(EnvRecipe("toy_envs:Counter-v0", {"dies_at": 2}), 1)
     rollout = collect(envs, 4, Readout(), normalise_rewards=True)[1]
@@ -184,6 +193,7 @@ def test_a_crashed_worker_is_explained_and_leaves_no_process(fault, message):
             os.kill(pid, 0)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "name", ["CartPole-v1", "Acrobot-v1", "Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
 )

@@ -19,6 +19,7 @@ from selftaught.lightning_modules import RLVR
 from selftaught.reasoning import Batched, Lora, TaskCounts
 from selftaught.reasoning.policy.model import Policy
 
+pytestmark = pytest.mark.sandbox
 TINY = {
     "model": {"lora": None, "lr": 1e-3},
     "data": {
@@ -69,6 +70,7 @@ def scores(cli, run_dir, *flags):
     return json.loads(Path(run_dir, "test.json").read_text())
 
 
+@pytest.mark.quick
 def test_a_run_goes_through_five_phases_and_leaves_their_records(cli, fit):
     err = cli(*fit, "--run_dir", "a").err
     assert all(f"Round 2/2, phase {phase}/5" in err for phase in range(1, 6))

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from selftaught.errors import UserError
 from selftaught.reasoning.code.sandbox import Sandbox, pool, values
 
+pytestmark = [pytest.mark.quick, pytest.mark.sandbox]
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
 VALUES = st.recursive(
     SCALARS | st.complex_numbers(allow_nan=False) | st.sets(SCALARS) | st.frozensets(SCALARS),

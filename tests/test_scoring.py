@@ -13,6 +13,8 @@ from selftaught.files.records import read_records
 from selftaught.reasoning.code.oracles import Oracle
 from selftaught.reasoning.code.scoring import pass_at
 
+pytestmark = pytest.mark.sandbox
+
 
 @pytest.fixture
 def score(cli):
@@ -51,6 +53,7 @@ def test_the_time_limit_grows_with_what_the_reference_takes_on_this_host(score):
     assert score([problem], [{"task_id": "toy/double", "solution": slow}], "--timeout", "0.3")[1][0]["plus"]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "change",
     [
@@ -85,6 +88,7 @@ def test_a_large_list_of_floats_raises_the_tolerance_for_later_inputs(score):
     assert not score([problem | {"base_input": [[0], [9000]]}], near)[1][0]["base"]
 
 
+@pytest.mark.quick
 def test_scores_without_hidden_tests_are_labelled(score):
     assert "visible-only" in score([PROBLEMS[0] | {"tests": []}], doubles("return 6"))[0].out
     assert "visible-only" not in score(PROBLEMS, doubles("return 6"))[0].out
@@ -121,6 +125,7 @@ def test_the_tests_of_sanitised_mbpp_pass_their_own_code(score, public_data):
     assert [row for row in rows if not row["plus"]] == []
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("task", "arguments", "found", "expected", "accepted"),
     [
@@ -142,6 +147,7 @@ def test_the_oracles(task, arguments, found, expected, accepted):
     assert Oracle(task, 0).accepts(arguments, found, expected) is accepted
 
 
+@pytest.mark.quick
 @given(st.lists(st.booleans(), min_size=3, max_size=8), st.integers(1, 3))
 def test_pass_at_k_is_the_share_of_draws_that_hold_a_pass(passes, k):
     draws = list(itertools.combinations(passes, k))

@@ -3,7 +3,6 @@
 import os
 import resource
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -101,15 +100,12 @@ def test_a_full_disk_leaves_the_checkpoint_before_usable(cli, fit):
     cli(*fit, "--run_dir", "through")
     cli(*fit, "--run_dir", "full", "--trainer.max_steps", 3)
     room = Path("full/checkpoints/last.ckpt").stat().st_size // 2
-    result = subprocess.run(
-        [sys.executable, "-m", "selftaught", "fit", "--run_dir", "full"],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert result.returncode == 1
-    assert result.stderr.splitlines()[-1].endswith("the same command resumes from step 3.")
+
+    def fill_the_disk(pid):
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (room, room))
+
+    said = spawn("fit", "--run_dir", "full", status=1, meanwhile=fill_the_disk).err
+    assert said.splitlines()[-1].endswith("the same command resumes from step 3.")
     assert not list(Path("full/checkpoints").glob("*.partial"))
     cli("fit", "--run_dir", "full")
     assert_same_run("through", "full")

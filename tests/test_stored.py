@@ -15,7 +15,13 @@ import selftaught
 from selftaught.run.checkpoints import FORMAT_VERSION
 from selftaught.unroll.store import Store
 
-RUNS = ["curriculum", "ppo", "reptile", "rlvr", pytest.param("unroll", marks=needs("clang-19", "llvm-mca-19"))]
+RUNS = [
+    pytest.param("curriculum", marks=pytest.mark.quick),
+    "ppo",
+    pytest.param("reptile", marks=pytest.mark.quick),
+    pytest.param("rlvr", marks=[pytest.mark.quick, pytest.mark.sandbox]),
+    pytest.param("unroll", marks=needs("clang-19", "llvm-mca-19")),
+]
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1), autouse=True)
@@ -37,6 +43,7 @@ def test_a_stored_run_resumes_as_it_would_have_gone_on(cli, name):
         assert float(now[-1][key]) == pytest.approx(value, rel=1e-3, abs=1e-6), key
 
 
+@pytest.mark.quick
 def test_a_stored_measurement_is_found(monkeypatch):
     monkeypatch.setattr(platform, "node", lambda: "example")
     assert Store("store").remember("times", "key", "search", pytest.fail) == {"seconds": [[0.5, 0.25]]}

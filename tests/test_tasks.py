@@ -21,6 +21,7 @@ from selftaught.reasoning.selfplay.task_files import read_tasks, write_tasks
 from selftaught.reasoning.selfplay.tasks import Task
 from selftaught.reasoning.selfplay.workbench import Answer, Asked, Workbench
 
+pytestmark = [pytest.mark.quick, pytest.mark.sandbox]
 SQUARE = "def f(x):\n    return x * x"
 DEDUCTION, ABDUCTION = Task("deduction", SQUARE, "3", "9"), Task("abduction", SQUARE, "3", "9")
 INDUCTION = Task("induction", SQUARE, given=(("1", "1"),), hidden=(("2", "4"), ("3", "9")), hint="It grows.")

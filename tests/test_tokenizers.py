@@ -13,6 +13,7 @@ from selftaught.language.sentencepiece_export import as_tokenizer_json
 from selftaught.language.tokenizer import load_tokenizer
 from selftaught.language.tokenizer_training import TRAINERS
 
+pytestmark = pytest.mark.quick
 TEXT = inspect.getsource(json.decoder) + inspect.getsource(json.encoder) + "el año pasado, ▁ según él\n" * 5
 TRAINED = {name: train([TEXT], 500) for name, train in TRAINERS.items()}
 # The original's options, at a size that trains in a moment.
@@ -75,6 +76,7 @@ def test_a_sentencepiece_model_gives_its_own_ids_here_and_in_transformers(option
             assert tokenizer.decode(ids) == exported.decode(ids) == reference.decode(ids)
 
 
+@pytest.mark.slow
 def test_a_hugging_face_tokenizer():
     name, text = "HuggingFaceTB/SmolLM2-135M-Instruct", "def año():\n    return 🙂"
     tokenizer, reference = load_tokenizer(name), transformers.AutoTokenizer.from_pretrained(name)

@@ -10,7 +10,7 @@ import yaml
 from c_programs import SIMPLE, needs
 from support import rows_of, same_weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tiny_models import PROBLEMS, taught, write_records
+from tiny_models import PROBLEMS, write_records
 from wandb.proto.wandb_internal_pb2 import Record
 
 TRACKED = ["--config", "wandb", "--config", "tensorboard", "--run_dir", "run", "--trainer.accelerator", "cpu"]
@@ -99,11 +99,11 @@ def test_a_game_and_a_checkpoint(cli):
     assert [entry.size for entry in model.manifest.contents] == [Path("run/checkpoints/last.ckpt").stat().st_size]
 
 
-def test_answers_with_rewards(cli, tmp_path):
+def test_answers_with_rewards(cli, model):
     write_records(Path("problems.jsonl"), PROBLEMS)
     small = ["--data.problems", "problems.jsonl", "--data.rounds", 1, "--data.programs", 0, "--data.max_new_tokens", 24]
     small += ["--data.tasks", "{solve: 1, induction: 0, deduction: 0, abduction: 0}", "--data.samples", 2]
-    cli("fit", "--config", "rlvr", *TRACKED, "--model.name", taught(tmp_path / "model"), *small)
+    cli("fit", "--config", "rlvr", *TRACKED, "--model.name", model, *small)
     assert axis() == "train/rounds_done"
     assert history()[-1]["train/rounds_done"] == 1
     stored = sorted(Path("run/rounds/001").glob("rollout-*.jsonl"))[-1].read_text().splitlines()

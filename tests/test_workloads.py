@@ -12,18 +12,25 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 
-@pytest.fixture(params=workloads.NAMES)
+@pytest.fixture(params=workloads.PARAMS)
 def workload(request):
     return workloads.command(request.param, request)
 
 
-def test_bf16_trains_and_its_first_update_sees_the_probabilities_that_were_sampled(cli, workload):
+@pytest.mark.quick
+@pytest.mark.parametrize("workload", [name for name in workloads.NAMES if name not in ("ppo", "rlvr")], indirect=True)
+def test_bf16_trains_weights_that_stay_in_float32(cli, workload):
     cli(*workload, "--trainer.precision", "bf16-mixed", "--trainer.max_steps", 2, "--run_dir", "run")
     assert all(weight.dtype != torch.bfloat16 for weight in checkpoint_of("run")["state_dict"].values())
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("workload", ["ppo", workloads.RLVR], indirect=True)
+def test_in_bf16_the_first_update_also_sees_the_probabilities_that_were_sampled(cli, workload):
+    test_bf16_trains_weights_that_stay_in_float32(cli, workload)
     first = rows_of("run")[0]
-    if "train/approx_kl" in first:
-        assert abs(float(first["train/approx_kl"])) < 1e-3
-        assert float(first["train/clip_fraction"]) == 0
+    assert abs(float(first["train/approx_kl"])) < 1e-3
+    assert float(first["train/clip_fraction"]) == 0
 
 
 class NoDoubles(Callback, TorchFunctionMode):

@@ -1,18 +1,28 @@
 """Starts the command in processes that are forked from one which has already imported torch and Lightning.
 
 Those imports take most of a short run's time. Each fork is a real process with its own signals, pipes and exit status.
-The second rank is the first one's child, as Lightning would start it; only that child's imports are skipped too.
+Further ranks are the first one's children, as Lightning would start them; only their imports are skipped too.
 """
 
+import gc
+import importlib
 import json
 import os
 import runpy
+import select
 import socket
 import subprocess
 import sys
 from contextlib import suppress
 from functools import cache
 from types import SimpleNamespace
+
+_SPARE_RANKS = 3
+# What the workloads import only once they run. Of our own modules, none is loaded that the command would not load.
+_LIBRARIES = [
+    *("selftaught.cli.commands", "numba", "peft", "sb3_contrib", "torch.utils.tensorboard"),
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "qwen2")),
+]
 
 
 @cache
@@ -22,7 +32,7 @@ def _server():
         process = subprocess.Popen(
             [sys.executable, __file__, str(theirs.fileno())], pass_fds=[theirs.fileno()], cwd="/"
         )
-    return ours, ours.makefile(), process
+    return ours, ours.makefile("rb", buffering=0), process
 
 
 def start(arguments, stdout, stderr):
@@ -31,6 +41,10 @@ def start(arguments, stdout, stderr):
     socket.send_fds(control, [b"."], [stdout, stderr])
     control.sendall(json.dumps([arguments, dict(os.environ), os.getcwd()]).encode() + b"\n")
     return int(replies.readline())
+
+
+def has_ended():
+    return bool(select.select([_server()[0]], [], [], 0)[0])
 
 
 def wait():
@@ -74,24 +88,29 @@ def _next_job(control):
     os._exit(0)
 
 
-def _with_spare_rank(job):
-    """Forks now, before any thread exists, the process that may become the second rank."""
+def _with_spare_ranks(job):
+    """Forks now, before any thread exists, the processes that may become further ranks."""
     from lightning.pytorch.strategies.launchers import subprocess_script
     from lightning.pytorch.utilities import rank_zero_only
 
-    orders, to_spare = os.pipe()
-    if not (pid := os.fork()):
-        os.close(to_spare)
-        with open(orders) as file:
-            if not (order := file.readline()):
-                os._exit(0)
-        rank_zero_only.rank = 1  # which Lightning reads from the environment when it is imported
-        return json.loads(order)
-    os.close(orders)
+    spares = {}
+    for rank in range(1, 1 + _SPARE_RANKS):
+        orders, to_spare = os.pipe()
+        if not (pid := os.fork()):
+            for pipe in (to_spare, *(pipe for _, pipe in spares.values())):
+                os.close(pipe)
+            with open(orders) as file:
+                if not (order := file.readline()):
+                    os._exit(0)
+            rank_zero_only.rank = rank  # which Lightning reads from the environment when it is imported
+            return json.loads(order)
+        os.close(orders)
+        spares[str(rank)] = pid, to_spare
 
     def launch(command, env, cwd):
-        if env["LOCAL_RANK"] != "1":
+        if env["LOCAL_RANK"] not in spares:
             return subprocess.Popen(command, env=env, cwd=cwd)
+        pid, to_spare = spares[env["LOCAL_RANK"]]
         with open(to_spare, "w") as file:
             print(json.dumps([command[3:], env, cwd or os.getcwd()]), file=file)
         return _Rank(pid)
@@ -101,13 +120,20 @@ def _with_spare_rank(job):
 
 
 if __name__ == "__main__":
-    import selftaught.cli.commands  # noqa: F401
+    gc.disable()
+    for name in _LIBRARIES:
+        importlib.import_module(name)
+    import chardet
+
     from selftaught.strategies import DeepSpeed
 
+    chardet.detect(b"for its tables")
     with suppress(ValueError):
         DeepSpeed()  # for its imports
+    gc.freeze()  # or each fork would walk, and so copy, all of that at every full collection and at its exit
+    gc.enable()
 
-    arguments, environment, folder = _with_spare_rank(_next_job(socket.socket(fileno=int(sys.argv[1]))))
+    arguments, environment, folder = _with_spare_ranks(_next_job(socket.socket(fileno=int(sys.argv[1]))))
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)

@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
+import pytest
 import yaml
 from test_reptile import SMALL as REPTILE
 from test_rlvr import TINY as TINY_RLVR
 from tiny_models import PROBLEMS, write_records
 
 NAMES = ("curriculum", "mixture", "ppo", "reptile", "rlvr")
+RLVR = pytest.param("rlvr", marks=pytest.mark.sandbox)
+PARAMS = [RLVR if name == "rlvr" else name for name in NAMES]
 
 
 def command(name, request):
@@ -22,6 +25,7 @@ def command(name, request):
     elif name == "ppo":
         fit = ["fit", "--config", "cartpole", "--data.env", "Pendulum-v1", "--model.normalize_observations", "true"]
         fit += ["--data.num_envs", 2, "--data.total_env_steps", 256, "--data.eval_max_steps", 5]
+        fit += ["--data.record_steps", 3]
     else:
         fit = REPTILE if name == "reptile" else request.getfixturevalue("fit")
     return [*fit, "--trainer.log_every_n_steps", 1, "--trainer.accelerator", "cpu"]
