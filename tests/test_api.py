@@ -24,6 +24,8 @@ METHODS = {
     "state_dict statistics weights",
     "selftaught.reasoning.Sandbox": "call",
     "selftaught.rl.Network": "playing",
+    "selftaught.sampling.Sampler": "begin_run draw load_state_dict observe observe_probe probe_rows_wanted start "
+    "state_dict statistics weights",
 }
 pytestmark = pytest.mark.quick
 
