@@ -3,7 +3,7 @@
 import pytest
 import torch
 import workloads
-from support import assert_same_run, rows_of
+from support import assert_same_run, rows_of, spawn
 
 from selftaught.machine import compiling
 
@@ -60,3 +60,11 @@ def test_compiled_kernels_resume_exactly(cli, fit):
     torch.compiler.reset()
     cli(*fit, "--run_dir", "paused", "--trainer.max_steps", 6)
     assert_same_run("through", "paused")
+
+
+def test_a_missing_compiler_gets_one_message(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
+    said = spawn("fit", "--config", "cartpole", "--model.compile", "true", "--trainer.accelerator", "cpu", status=2).err
+    assert "No working C++ compiler" in said
+    assert "Traceback" not in said

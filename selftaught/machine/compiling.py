@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from selftaught.errors import UserError
+
 
 def _call(network: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return network(*args, **kwargs)
@@ -18,4 +20,17 @@ def caller(compiled: bool, dynamic: bool = False) -> Callable[..., Any]:
     `dynamic` is for sizes that vary. torch's default finds that out on the way, so a resumed run would meet other
     kernels than one that ran through.
     """
-    return torch.compile(_call, dynamic=dynamic) if compiled else _call
+    if not compiled:
+        return _call
+    from torch._dynamo.exc import BackendCompilerFailed
+
+    traced = torch.compile(_call, dynamic=dynamic)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return traced(*args, **kwargs)
+        except BackendCompilerFailed as error:
+            cause = str(error.inner_exception).partition("\n")[0]
+            raise UserError(f"torch.compile failed here, so set compile to false or mend this: {cause}") from error
+
+    return call
