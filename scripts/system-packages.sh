@@ -20,7 +20,7 @@ packages=
 # For the tests of unrolling and of SLURM. Where a distribution lacks one of these, the tests that need it skip.
 wanted=
 if [ $# -gt 1 ] && command -v apt-get >/dev/null; then
-    for package in clang-14 clang-19 llvm-14 llvm-19 gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user \
+    for package in clang-14 clang-19 llvm-14 llvm-19 gcc gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user \
         libstb-dev libxxhash-dev slurmctld slurmd slurm-client munge; do
         dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || wanted="$wanted $package"
     done

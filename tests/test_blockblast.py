@@ -78,6 +78,7 @@ def test_recorded_moves_of_the_original(public_data):
     with gzip.open(public_data / "blockblast_transitions.jsonl.gz", "rt") as file:
         moves = [json.loads(line) for line in file]
     assert len(moves) == 600
+    compared = 0
     for move in moves:
         settings = {"rewards": move["rewards"], "hole_penalty": move["hole_penalty"], "hand_generator": "random"}
         env = make(board_size=len(move["board"]), **settings)
@@ -89,6 +90,8 @@ def test_recorded_moves_of_the_original(public_data):
         assert move["deals"] or terminated == move["terminated"]
         if terminated == move["terminated"]:
             assert reward == pytest.approx(move["reward"], abs=1e-4)
+            compared += 1
+    assert compared >= 570  # a new hand is random, so it can end the game differently
 
 
 @pytest.mark.parametrize(

@@ -140,6 +140,7 @@ def test_every_link_leads_somewhere():
         headings = re.findall(r"^#+ (.*)", BLOCK.sub("", path.read_text()), re.MULTILINE)
         return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
+    assert {"extending.md", *NEED_CLANG} <= PAGES.keys()  # which `test_a_page_runs` treats by name
     for page in PAGES.values():
         for file, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
             target = page.parent / file if file else page

@@ -16,7 +16,7 @@ from selftaught.unroll import policies, search
 from selftaught.unroll.program_files import BUNDLED
 from selftaught.unroll.settings import METHODS
 
-pytestmark = needs("clang-19")
+pytestmark = needs("clang-19", "llvm-mca-19", "llvm-size-19")
 MODELLED = ["--reward", "modelled", "--cpu", "x86-64", "--size_penalty", 0, "--budget", 3]
 # The longer the code, the sooner it says that it finished.
 REWARDS_SIZE = "$((100000 - $(llvm-size-19 $1 | awk 'NR == 2 {print $1}') * 10))"

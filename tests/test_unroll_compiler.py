@@ -25,7 +25,7 @@ from selftaught.unroll.source import MAIN, Position, Source
 from selftaught.unroll.store import Store
 from selftaught.unroll.subject import PENALTY
 
-pytestmark = needs("clang-14", "clang-19")
+pytestmark = needs("clang-14", "clang-19", "llvm-mca-14", "llvm-mca-19")
 BOTH = pytest.mark.parametrize("compiler", ["clang-14", "clang-19"])
 AWKWARD = r"""
 #define EACH(i) for (int i = 0; i < n; i++)
@@ -186,7 +186,7 @@ def test_a_program_that_prints_its_own_timing(entry):
     ("settings", "message"),
     [
         ({"compiler": "clang-99"}, "apt install clang-99"),
-        ({"compiler": "gcc"}, "needs clang 14 or later"),
+        pytest.param({"compiler": "gcc"}, "needs clang 14 or later", marks=needs("gcc")),
         ({"arch": "made-up"}, "apt install qemu-user"),
         ({"arch": "riscv64-linux-gnu", "reward": "timed"}, "needs a runner"),
         ({"arch": "aarch64-linux-gnu", "runner": "qemu-aarch64"}, "says nothing of real hardware"),
