@@ -84,6 +84,7 @@ def test_a_run_is_shown_measured_tracked_and_saved_on_a_signal(train, capfd, mon
     assert any(tag.startswith("media/") for tag in shown) == (train.name != "reptile")  # whose toy has nothing to show
 
 
+@pytest.mark.slow
 def test_a_weight_that_is_not_finite_stops_the_run(train):
     with pytest.raises(DivergenceError, match="step 2"):
         train(lambda module: list(module.parameters())[-1].data.fill_(torch.nan))

@@ -51,7 +51,6 @@ def test_a_finished_run_is_left_alone_and_can_be_scored_from_anywhere(cli, fit, 
     assert {path: path.stat().st_mtime_ns for path in stamps} == stamps
 
 
-@pytest.mark.quick
 def test_flags_win_over_configs_wherever_they_stand_and_files_may_be_saved_any_way(cli, fit):
     Path("mine.yaml").write_bytes("# año\r\n\r\nmodel:\r\n  lr: 3e-4\r\n  weight_decay: 0.5\r\n".encode("utf-16"))
     cli("fit", "--model.weight_decay", 0.25, *fit[1:], "--config", "mine.yaml", "--run_dir", "run")

@@ -116,6 +116,7 @@ def trained(network, folder="run"):
     return module
 
 
+@pytest.mark.quick
 def test_init_from_takes_the_network_that_was_trained_or_refuses_another(cli):
     module = trained(MLP(activation="relu"))
     started = PPO(init_from="run", lr=0.0)
@@ -151,6 +152,7 @@ def test_adapters_are_refused_at_another_scale(request):
         )
 
 
+@pytest.mark.quick
 def test_stable_baselines_classes_are_stored_by_path():
     module = trained(StableBaselines(policy_kwargs={"activation_fn": torch.nn.ELU, "net_arch": [8]}))
     assert_same_function(selftaught.load("run"), module)

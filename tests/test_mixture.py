@@ -77,6 +77,7 @@ def speaking(speak):
 # What is served
 
 
+@pytest.mark.quick
 def test_each_source_is_read_in_whole_passes_in_its_share():
     seen = fit(mixture(Fixed({"a": 3, "c": 1}), total_steps=14))
     assert all(sum(each < 100 for each in batch) == 3 for batch in seen.examples)
@@ -90,6 +91,7 @@ def test_each_source_is_read_in_whole_passes_in_its_share():
     assert seen.trainer.callback_metrics["val/loss"] > 0
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("ahead", [0, 5])
 def test_a_schedule_turns_at_its_step_however_far_ahead_batches_are_chosen(ahead):
     seen = fit(mixture("schedule", batches_ahead=ahead), accumulate_grad_batches=2, log_every_n_steps=1)
@@ -97,6 +99,7 @@ def test_a_schedule_turns_at_its_step_however_far_ahead_batches_are_chosen(ahead
     assert [each["topic_weight/a"] for each in seen.figures[1::2]] == [1] * 3 + [0] * 5
 
 
+@pytest.mark.quick
 def test_the_sampler_hears_each_loss_under_its_own_source_and_not_those_of_a_skipped_batch():
     class Marked(Net):
         def training_step(self, batch, batch_idx):
@@ -236,6 +239,7 @@ class Rewarded(Uniform):
     hears = "rewards"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -264,6 +268,7 @@ def test_bad_arguments_are_refused(arguments, message):
         fit(mixture(**arguments))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("module", "message"),
     [

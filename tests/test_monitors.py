@@ -70,6 +70,7 @@ def test_a_name_that_is_never_logged_is_refused_at_the_first_step(cli, request, 
     assert not list(Path("run/checkpoints").iterdir())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("monitor", "others", "step", "hint"),
     [
@@ -109,6 +110,7 @@ def test_model_checkpoint_keeps_the_best_evaluation_beside_the_runs_own(cli):
     cli("test", "--run_dir", "run", "--ckpt_path", best.best_model_path)
 
 
+@pytest.mark.quick
 def test_a_file_name_shows_the_figure_of_its_own_step():
     saver = ModelCheckpoint("saved", "{train/env_steps:.0f}", auto_insert_metric_name=False, every_n_train_steps=4)
     saver.save_top_k = -1
@@ -116,6 +118,7 @@ def test_a_file_name_shows_the_figure_of_its_own_step():
     assert {path.stem for path in Path("saved").iterdir()} == {"32", "64", "96"}
 
 
+@pytest.mark.quick
 def test_the_figures_after_a_fit_are_its_last_steps():
     trainer = Trainer(max_steps=6, logger=False, enable_checkpointing=False, **QUIET)
     trainer.fit(PPO(), cartpole())
@@ -137,6 +140,7 @@ class Plateau(PPO):
         return halving(super().configure_optimizers(), self.monitor, interval=self.interval)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("monitor", "interval", "values"),
     [("eval/return_mean", "epoch", 3), ("eval/return_mean", "step", 3), ("train/approx_kl", "step", 12)],

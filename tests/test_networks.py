@@ -54,6 +54,7 @@ def test_no_network_sees_future_tokens_or_other_rows(name, training):
     assert not torch.allclose(logits[0][0, 20], logits[1][0, 20])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_cached_decoding_equals_the_full_pass(name, rows):

@@ -158,6 +158,7 @@ def test_an_environment_without_state_restarts_its_episodes_and_says_so(cli):
     assert "Masked has no state_dict" in cli(*fit).err
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("budget", "taken"), [(75, "75"), (77, "75")])
 def test_the_budget_is_never_rounded_up_and_the_rate_follows_it(cli, budget, taken):
     result = cli(*CARTPOLE, "--data.total_env_steps", budget, "--run_dir", "run")
@@ -167,7 +168,6 @@ def test_the_budget_is_never_rounded_up_and_the_rate_follows_it(cli, budget, tak
     assert [float(row["train/lr"]) for row in (rows[0], rows[-1])] == pytest.approx([2e-3, 2e-3 * (1 - 72 / budget)])
 
 
-@pytest.mark.quick
 def test_the_best_checkpoint_is_the_one_that_scored_best(cli):
     cli(*CARTPOLE, "--data.total_env_steps", 480, "--model.lr", 0.02, "--data.eval_max_steps", 200, "--run_dir", "run")
     scores = [float(row["eval/return_mean"]) for row in rows_of("run") if row["eval/return_mean"]]
@@ -185,7 +185,6 @@ def test_one_environment_setting_can_be_overridden_but_not_in_mid_run(cli):
     assert "data.env_kwargs" in cli("fit", "--run_dir", "run", "--data.env_kwargs.hole_penalty", "true", status=2).err
 
 
-@pytest.mark.quick
 def test_a_script_can_save_and_validate_after_fit():
     module, data = PPO(), Rollouts(vector="subprocess", workers=1, num_envs=2, total_env_steps=64, eval_episodes=2)
     trainer = Trainer(accelerator="cpu", logger=False, enable_checkpointing=False)

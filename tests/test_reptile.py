@@ -93,7 +93,6 @@ def test_adaptation_takes_exactly_its_steps_and_leaves_all_else_alone(steps, num
     torch.testing.assert_close(again, adapted, rtol=0, atol=0)
 
 
-@pytest.mark.quick
 def test_a_pause_after_every_step_changes_nothing(cli):
     fit = [*SMALL, "--trainer.accumulate_grad_batches", 2, "--trainer.val_check_interval", 4]
     cli(*fit, "--run_dir", "through")

@@ -18,6 +18,7 @@ from selftaught.sampling.base import Topic
 from selftaught.sampling.curiosity import Profile
 from selftaught.sampling.steering import Steering
 
+pytestmark = pytest.mark.quick
 ROWS, CONTEXT = 16, 128
 
 
@@ -49,6 +50,7 @@ def test_uniform_and_proportional():
     assert np.bincount(sampler.draw(ROWS, np.random.default_rng(0))).tolist() == [2, 4, 10]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [Uniform, LearningProgress, lambda: Curiosity(steps_per_visit=3)])
 @given(pause=st.integers(0, 79))
 def test_a_restored_sampler_draws_what_the_original_would(make, pause):
