@@ -78,7 +78,6 @@ def test_recorded_moves_of_the_original(public_data):
     with gzip.open(public_data / "blockblast_transitions.jsonl.gz", "rt") as file:
         moves = [json.loads(line) for line in file]
     assert len(moves) == 600
-    compared = 0
     for move in moves:
         settings = {"rewards": move["rewards"], "hole_penalty": move["hole_penalty"], "hand_generator": "random"}
         env = make(board_size=len(move["board"]), **settings)
@@ -87,11 +86,8 @@ def test_recorded_moves_of_the_original(public_data):
         seen, reward, terminated, _, info = env.step(move["action"])
         assert drawn(seen["board"]) == move["next_board"]
         assert len(info["anim_rows"] + info["anim_cols"]) == move["lines"]
-        assert move["deals"] or terminated == move["terminated"]
-        if terminated == move["terminated"]:
-            assert reward == pytest.approx(move["reward"], abs=1e-4)
-            compared += 1
-    assert compared >= 570  # a new hand is random, so it can end the game differently
+        assert terminated == move["terminated"]  # after a deal, that also rests on the hand that this seed gives
+        assert reward == pytest.approx(move["reward"], abs=1e-4)
 
 
 @pytest.mark.parametrize(
