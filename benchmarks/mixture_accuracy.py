@@ -44,7 +44,7 @@ def interval(values: Any, sign: str = "") -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--wrong", type=float, nargs="+", default=[1.0, 0.5, 0.0], help="In the last three sources.")
     parser.add_argument("--steps", type=int, default=400)
     options = parser.parse_args()

@@ -259,7 +259,8 @@ class Curriculum(Experience):
         if not self.starts_step:
             return
         everyone = loop.gather(trainer, torch.stack(self._step_losses)).transpose(0, 1).double().numpy()
-        self._steering.observe(self._topics, everyone)
+        fresh = self._topics >= 0
+        self._steering.observe(self._topics[fresh], everyone[fresh])
         self._recent_losses.append(float(everyone.mean()))
         if loop.metrics_are_due(trainer):
             loop.log_row(trainer, self._statistics())

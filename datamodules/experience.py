@@ -152,7 +152,7 @@ class Experience(Recorded, LightningDataModule, ABC):
     def train_dataloader(self) -> "_Loader":
         trainer = self.attached
         loop.require_stoppable(trainer)
-        if self.cursor and not trainer.global_step:
+        if self.cursor and not trainer.global_step and not trainer.ckpt_path:  # whose step may be restored later
             raise UserError(f"This {type(self).__name__} has already fed a run. Make a new one for each `fit`.")
         limit, batches = trainer.limit_train_batches, trainer.accumulate_grad_batches
         if limit != 1 and limit % batches and batches > 1:
@@ -181,16 +181,19 @@ class Experience(Recorded, LightningDataModule, ABC):
                 *(len(ranks), trainer.world_size, restarted),
             )
 
-    def _advance(self) -> Any:
+    def _seed_batch(self) -> np.random.Generator:
         trainer = self.attached
         rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(1, trainer.global_rank, self.cursor)))
         # torch.manual_seed also visits every accelerator backend, which costs more than a small batch's dropout.
         on_cpu = trainer.strategy.root_device.type == "cpu"
         (torch.default_generator if on_cpu else torch).manual_seed(int(rng.integers(2**63)))
-        batch = self.next_batch(rng)
+        return rng
+
+    def _advance(self) -> Any:
+        batch = self.next_batch(self._seed_batch())
         self.cursor += 1
         if self.finished:
-            trainer.should_stop = True
+            self.attached.should_stop = True
         return batch
 
 

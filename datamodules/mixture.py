@@ -15,7 +15,7 @@ from selftaught.datamodules.batch_workers import leave_signals_to_the_trainer, m
 from selftaught.datamodules.experience import Experience
 from selftaught.datamodules.feedback import how_to_feed_back, one_loss_each
 from selftaught.datamodules.probes import Probe, first_ranks_buffers
-from selftaught.datamodules.sources import Batches, Order, Shuffles, checked_sources, seed_numpy_and_python
+from selftaught.datamodules.sources import Batches, Order, Shuffles, checked_sources, rekeyed, seed_host
 from selftaught.errors import UserError, listed, require_at_least
 from selftaught.files import class_paths
 from selftaught.run import loop
@@ -103,8 +103,10 @@ class Mixture(Experience):
         """By step, from the current one on."""
         self._losses: dict[int, torch.Tensor] = {}
         """The current step's, by their batch's place in it."""
+        self._rng = np.random.default_rng(0)
         self._probed = 0
         self._started = False
+        self._while_configuring = ExitStack()
         self._from_workers: Iterator[Any] | None = None
 
     @property
@@ -144,13 +146,19 @@ class Mixture(Experience):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        require_supported(self.attached)
+        require_supported(trainer := self.attached)
         Mixture.prepare_data(self)
-        callbacks = self.attached.callbacks  # type: ignore[attr-defined]
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if not any(isinstance(callback, _Hooks) for callback in callbacks):
             callbacks.insert(0, _Hooks())
-        if stage == "fit" and not self.val and type(self).val_dataloader is Mixture.val_dataloader:
+        if stage != "fit":
+            return
+        if trainer.overfit_batches:  # type: ignore[attr-defined]
+            raise UserError("Mixture draws every batch anew, so it cannot overfit_batches. Give it tiny data sets.")
+        if not self.val and type(self).val_dataloader is Mixture.val_dataloader:
             self.skip_validation()
+        if self.total_steps and trainer.limit_train_batches == 1 and isinstance(trainer.limit_train_batches, float):
+            self._while_configuring.enter_context(loop.horizon(trainer, self.total_steps))
 
     def teardown(self, stage: str) -> None:
         self._from_workers = None
@@ -158,6 +166,7 @@ class Mixture(Experience):
 
     def on_exception(self, exception: BaseException) -> None:
         self._from_workers = None
+        self._while_configuring.close()
         super().on_exception(exception)
 
     @property
@@ -165,6 +174,12 @@ class Mixture(Experience):
         return {"examples": self.cursor * self.attached.world_size * self.batch_size}
 
     # Training
+
+    def _seed_batch(self) -> np.random.Generator:
+        """`next_batch` keys its own generator and the host's global ones, so only an accelerator's needs it here."""
+        if self.attached.strategy.root_device.type != "cpu":
+            return super()._seed_batch()
+        return self._rng
 
     def next_batch(self, rng: np.random.Generator) -> Any:
         trainer = self.attached
@@ -183,10 +198,8 @@ class Mixture(Experience):
             batch = next(self._from_workers)
         else:
             batch = self._batches[self._order(self.cursor)]
-        # The step draws the same numbers wherever its batch was made.
-        seed = int(rng.bit_generator.random_raw())
-        torch.default_generator.manual_seed(seed)
-        seed_numpy_and_python(seed)
+        if self.batches_ahead:  # so that the step draws the same numbers wherever its batch was made
+            seed_host(self._order(self.cursor).seed + 2**63)
         return batch
 
     def _plan(self, step: int) -> None:
@@ -195,9 +208,9 @@ class Mixture(Experience):
         if examples := self._steering.probe_rows_wanted():
             self.sampler.observe_probe(self._probe(trainer, examples, self.seed))
             self._probed += self._probe.rows(examples)
-        rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(0, step)))
+        rng = rekeyed(self._rng, self.seed, step)
         sources, weights = (each.tolist() for each in self._steering.draw(self._rows_in_step, rng, step))
-        seed = int(rng.bit_generator.random_raw()) // 2
+        seed = int(rng.bit_generator.random_raw()) // 4
         self._plans[step] = _Plan(sources, self._shuffles.take(sources, self.seed), seed, weights)
 
     @property
@@ -223,25 +236,30 @@ class Mixture(Experience):
     def _after_batch(self) -> None:
         if not self.starts_step or (plan := self._plans.pop(self.step - 1, None)) is None:
             return
-        self._tell_sampler(np.array(plan.sources))
+        self._tell_sampler(plan.sources)
         if loop.metrics_are_due(self.attached):
-            loop.log_row(self.attached, self._statistics(np.array(plan.weights)))
+            loop.log_row(self.attached, self._statistics(plan.weights))
 
-    def _tell_sampler(self, sources: np.ndarray) -> None:
+    def _tell_sampler(self, sources: list[int]) -> None:
         """All ranks' losses of a step. A batch without feedback, as when its step is skipped, is left out."""
-        trainer = self.attached
-        table = np.zeros((trainer.accumulate_grad_batches, self.batch_size + 1), np.float32)
-        while self._losses:
-            part, losses = self._losses.popitem()
-            table[part, :-1], table[part, -1] = losses.float().cpu().numpy(), 1  # the last column says who spoke
+        trainer, size, given = self.attached, self.batch_size, self._losses
+        self._losses = {}
+        rows = [  # the last column says whether there was any
+            [*given[part].tolist(), 1.0] if part in given else [0.0] * (size + 1)
+            for part in range(trainer.accumulate_grad_batches)
+        ]
         if trainer.world_size > 1:
-            table = loop.gather(trainer, torch.from_numpy(table)).transpose(0, 1).flatten(0, 1).numpy()
-        if not all(spoke := table[:, -1].tolist()):
-            sources[np.repeat(spoke, self.batch_size) == 0] = -1
-        if any(spoke):
-            self._steering.observe(sources, table[:, :-1].astype(np.float64).ravel())
+            rows = loop.gather(trainer, torch.tensor(rows, dtype=torch.float32)).transpose(0, 1).flatten(0, 1).tolist()
+        topics: list[int] = []
+        losses: list[float] = []
+        for number, row in enumerate(rows):
+            if row.pop():
+                topics += sources[number * size : (number + 1) * size]
+                losses += row
+        if topics:
+            self._steering.observe(np.array(topics), np.array(losses, np.float64))
 
-    def _statistics(self, weights: np.ndarray) -> dict[str, float]:
+    def _statistics(self, weights: list[float]) -> dict[str, float]:
         own = self.sampler.statistics() if overrides(self.sampler, "statistics") else {}
         return {
             "train/examples": self.consumed["examples"],
@@ -324,6 +342,10 @@ class Mixture(Experience):
 
 class _Hooks(Callback):
     """The moments that a DataModule has no hook for. It comes before any callback that saves."""
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(data := trainer.datamodule, Mixture):  # type: ignore[attr-defined]
+            data._while_configuring.close()
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         if isinstance(data := trainer.datamodule, Mixture):  # type: ignore[attr-defined]

@@ -1,13 +1,15 @@
 """A user's named data sets: checking them, the order in which each is read, and making a batch reproducibly."""
 
+import hashlib
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
 
 from selftaught.errors import UserError
 
@@ -68,11 +70,13 @@ class Batches(Dataset[Any]):
 
     def __init__(self, sources: dict[str, Any], collate: Collate | None) -> None:
         self._sources, self._collate = list(sources.values()), collate
-        self._in_bulk = [bool(getattr(source, "__getitems__", None)) for source in self._sources]
+        self._in_bulk = [number for number, each in enumerate(self._sources) if getattr(each, "__getitems__", None)]
+        self._tensors = collate is None and _alike_tensors(self._sources)
 
     def __getitem__(self, order: Order) -> Any:
-        torch.default_generator.manual_seed(order.seed)
-        seed_numpy_and_python(order.seed)
+        seed_host(order.seed)
+        if self._tensors:
+            return self._gathered(order)
         examples = self._examples(order)
         if self._collate is not None:
             return self._collate(examples)
@@ -84,17 +88,53 @@ class Batches(Dataset[Any]):
                 "sets, so give their examples one structure and shape, or give Mixture a collate_fn."
             ) from error
 
+    def _gathered(self, order: Order) -> list[torch.Tensor]:
+        """What `default_collate` would make, with one read of each source in place of one for each example."""
+        rows = sorted(range(len(order.sources)), key=order.sources.__getitem__)
+        counts = Counter(sorted(order.sources))
+        places = sorted(range(len(rows)), key=rows.__getitem__)
+        *indices, back = torch.tensor([order.indices[row] for row in rows] + places).split(
+            [*counts.values(), len(rows)]
+        )
+        columns = zip(*(self._sources[source].tensors for source in counts), strict=True)
+        return [torch.cat(list(map(_rows, column, indices))).index_select(0, back) for column in columns]
+
     def _examples(self, order: Order) -> list[Any]:
         sources, pairs = self._sources, list(zip(order.sources, order.indices, strict=True))
         fetched = {
             source: iter(sources[source].__getitems__([index for each, index in pairs if each == source]))
-            for source in sorted(set(order.sources))
-            if self._in_bulk[source]
+            for source in self._in_bulk
+            if source in order.sources
         }
         return [next(fetched[source]) if source in fetched else sources[source][index] for source, index in pairs]
 
 
-def seed_numpy_and_python(seed: int) -> None:
+def _alike_tensors(sources: list[Any]) -> bool:
+    if not all(
+        type(each).__getitem__ is TensorDataset.__getitem__ and not hasattr(each, "__getitems__") for each in sources
+    ):
+        return False
+    forms = {
+        tuple((each.shape[1:], each.dtype, each.layout, each.device.type) for each in source.tensors)
+        for source in sources
+    }
+    return len(forms) == 1 and all(form[2:] == (torch.strided, "cpu") for form in forms.pop())
+
+
+def _rows(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    return tensor.index_select(0, indices)
+
+
+def rekeyed(rng: np.random.Generator, *key: int) -> np.random.Generator:
+    """`rng`, in a state that only `key` decides. Making a new one takes long beside a small model's step."""
+    state, increment = divmod(int.from_bytes(hashlib.sha256(repr(key).encode()).digest()), 2**128)
+    inner = {"state": state, "inc": increment | 1}
+    rng.bit_generator.state = {"bit_generator": "PCG64", "state": inner, "has_uint32": 0, "uinteger": 0}
+    return rng
+
+
+def seed_host(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
 

@@ -30,6 +30,7 @@ def shorteners(model):
     unroll = meta | {"data": meta["data"] | {"programs": "set", "pairs": 3, "adapt_steps": 2}}
     return {
         "curriculum": TINY | {"data": TINY["data"] | {"corpus": "my_texts", "total_steps": 3}},
+        "mixture": {"data": {"total_steps": 3}},
         "cartpole": ppo,
         "blockblast": ppo,
         "reptile-toy": meta,

@@ -17,13 +17,14 @@ from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from mixtures import Net, Points, Seen, sources
 from support import assert_same_run, rows_of, spawn, two_ranks
-from torch.utils.data import ChainDataset, TensorDataset
+from torch.utils.data import ChainDataset, TensorDataset, default_collate
 
 import selftaught
 from selftaught import RunDirectory, UserError
 from selftaught.datamodules import Curriculum, Mixture
 from selftaught.sampling import Curiosity, Fixed, LearningProgress, Sampler, Uniform
 
+pytestmark = pytest.mark.quick
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 FOLDERS = itertools.count()
 
@@ -133,6 +134,18 @@ def test_probes_leave_no_trace_in_training():
     assert len(np.unique(heard)) == 3
 
 
+def test_tensor_data_sets_are_read_in_bulk_to_the_same_effect():
+    def run(**arguments):
+        return fit(mixture(train=train, val=train, **arguments))
+
+    train = {
+        name: TensorDataset(*default_collate([each[n] for n in range(len(each))])) for name, each in sources().items()
+    }
+    bulk, one_by_one = run(), run(collate_fn=default_collate)
+    assert bulk.examples == one_by_one.examples
+    assert_same_weights(bulk, one_by_one)
+
+
 def test_lists_of_uneven_examples_go_through_collate_fn_and_stay_out_of_the_settings():
     def padded(examples):
         x = torch.tensor([[*each, 0.0, 0.0][:3] for each in examples])
@@ -198,6 +211,23 @@ def test_workers_outlive_a_signal_to_the_whole_job():
     assert len(fit(mixture(num_workers=1, batches_ahead=1), callbacks=[Scheduler()]).examples) == 8
 
 
+@pytest.mark.parametrize(
+    "limits", [{"max_epochs": None}, {"max_epochs": -1}, {"limit_train_batches": 2, "max_epochs": 4}]
+)
+def test_a_schedule_over_estimated_stepping_batches_spans_the_run_and_resumes(limits):
+    class Cycling(Net):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            assert (steps := self.trainer.estimated_stepping_batches) == 8
+            cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, steps)
+            return [optimizer], [{"scheduler": cycle, "interval": "step"}]
+
+    saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=3, save_top_k=-1)
+    through = fit(mixture(), Cycling, [saver], **limits)
+    assert through.trainer.max_steps == -1
+    assert_same_weights(through, fit(mixture(), Cycling, ckpt_path="saved/step=3.ckpt", **limits))
+
+
 def test_other_data_is_refused_on_resuming():
     fit(mixture(), callbacks=[ModelCheckpoint("saved", "{step}", every_n_train_steps=4)], max_steps=4)
     with pytest.raises(UserError, match=r"trained on a \(10\), b \(13\), c \(7\), and train now has a \(11\)"):
@@ -221,6 +251,7 @@ def command(module, **data):
     return ["fit", "--config", "mine.yaml"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strategy", "module"), [("ddp", "Net"), ("fsdp", "LayeredNet"), ("zero3", "LayeredNet")])
 def test_two_ranks_probe_and_resume_exactly(strategy, module):
     """With BatchNorm, a probe that the ranks cannot share evenly and, once, workers."""
@@ -317,9 +348,19 @@ def test_a_curriculum_whose_module_feeds_nothing_back_says_so(library):
     assert data.cursor == 1
 
 
-# The recipe
+# The README and the recipe
 
 
+def test_the_readme_gives_a_module_a_mixture_in_25_lines():
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    script = readme.partition("## Your own model")[2].split("```")[1].removeprefix("python\n")
+    assert script.count("\n") <= 25
+    seed_everything(0)
+    exec(script, names := {})
+    assert names["data"].trainer.callback_metrics["topic_weight/bad"] < 0.05
+
+
+@pytest.mark.slow
 def test_the_recipe_leaves_the_wrong_labels_and_every_command_opens_its_run(cli):
     cli("fit", "--config", "mixture", "--data.total_steps", 200, "--run_dir", "run")
     last = rows_of("run")[-1]

@@ -52,7 +52,9 @@ def shortener(name, request):
             file.write_text(SIMPLE.replace("size = 500", f"size = {size}"))
         data |= {"env_kwargs": {"programs": "set", "pairs": 3}} if kind == "Rollouts" else {}
     trainer = {"accelerator": "cpu", "strategy": "auto", "devices": 1, "max_steps": 2, "enable_progress_bar": False}
-    trainer |= {"val_check_interval": 1} if kind == "Curriculum" else {}  # Lightning then saves after validating
+    trainer |= (
+        {"val_check_interval": 1} if kind in ("Curriculum", "Mixture") else {}
+    )  # Lightning then saves after validating
     Path("short.yaml").write_text(yaml.safe_dump({"model": model, "data": data, "trainer": trainer}))
     return "short.yaml"
 

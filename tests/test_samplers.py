@@ -76,6 +76,14 @@ def test_learning_progress_leaves_a_topic_that_it_has_read_many_times():
     assert (drawn == 2).mean() < 0.04
 
 
+def test_learning_progress_on_examples_stays_off_noise_long_after_it_has_converged():
+    """The noise's probe falls a little too, by chance, and each source is read hundreds of times."""
+    sampler = LearningProgress(probe_tokens=16)
+    sampler.start([Topic(name, 1, 50) for name in "abc"], 1)
+    drawn = run(sampler, 2000, lambda rows: [0.5, 0.5, 2] + np.array([2, 2, 0.05]) * max(0, 1 - rows.sum() / 3000))
+    assert (drawn[1000:] == 2).mean() < 0.02
+
+
 def test_probes_stay_within_their_budget():
     sampler, probes = started(LearningProgress(probe_budget=0.05), levels=[1] * 20), []
     original = sampler.observe_probe

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch.utils.data import TensorDataset
 
 from selftaught.errors import UserError, require_at_least, require_fraction
 from selftaught.files.class_paths import Recorded
@@ -29,7 +29,7 @@ def _images_and_labels() -> tuple[np.ndarray, np.ndarray]:
     return (images / 16).astype(np.float32), labels
 
 
-class Digits(Recorded, Dataset[tuple[Tensor, Tensor]]):
+class Digits(Recorded, TensorDataset):
     """One source's share of the handwritten digits. No image is in two splits or two sources.
 
     Args:
@@ -57,13 +57,7 @@ class Digits(Recorded, Dataset[tuple[Tensor, Tensor]]):
         test, val, train = np.split(rng.permutation(len(labels)), [_TEST, _TEST + _VAL])
         labels = np.where(rng.random(len(labels)) < wrong, rng.integers(CLASSES, size=len(labels)), labels)
         mine = {"train": train, "val": val, "test": test}[split][source::sources]
-        self.images, self.labels = torch.tensor(images[mine]), torch.tensor(labels[mine])
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        return self.images[index], self.labels[index]
+        super().__init__(torch.tensor(images[mine]), torch.tensor(labels[mine]))
 
 
 class Classifier(LightningModule):

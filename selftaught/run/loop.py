@@ -4,7 +4,8 @@ Beside the strategies and the monitors, only this file touches Lightning's priva
 that changes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,18 @@ def require_stoppable(trainer: Trainer) -> None:
         raise UserError(
             "min_steps and min_epochs would overrule the end of the run, and signals too. Leave them unset."
         )
+
+
+@contextmanager
+def horizon(trainer: Trainer, steps: int) -> Iterator[None]:
+    """Within it, `estimated_stepping_batches` is at most `steps`. Otherwise it counts one run for each epoch allowed."""
+    loop = trainer.fit_loop
+    before = loop.max_epochs, loop.epoch_loop.max_steps
+    loop.max_epochs, loop.epoch_loop.max_steps = -1, steps if before[1] < 0 else min(steps, before[1])
+    try:
+        yield
+    finally:
+        loop.max_epochs, loop.epoch_loop.max_steps = before
 
 
 def trains_in_copies(trainer: Trainer) -> bool:

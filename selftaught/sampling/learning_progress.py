@@ -7,6 +7,10 @@ The idea is ADO's (Jiang et al., arXiv 2410.11820): prefer topics whose loss can
 - Weight stops growing once progress is clear. Progress follows weight, so weight in proportion to progress starves
   whichever topics fall behind first.
 - A topic's weight fades after several passes over its data, because its probe also gains from the other topics.
+
+Where rows are single examples, a run often reads its data many times and stops improving long before its end. There the
+span of progress reaches back far enough to hold a real fall, and passes count against those over all the data. Otherwise
+a model that has converged would turn to the noise that it had dropped.
 """
 
 from collections.abc import Sequence
@@ -18,6 +22,7 @@ from selftaught.errors import require_at_least, require_fraction
 from selftaught.sampling.base import Sampler, Topic
 
 _SPAN = 8  # progress is the fall in loss since an eighth of the run so far
+_LEAST_FALL = 0.25  # of the whole fall since the first probe, which the span must hold where rows are examples
 _PROBE_GROWTH = 1.1  # progress is measured in log time, so probes can thin out
 
 
@@ -33,13 +38,14 @@ class LearningProgress(Sampler):
         probe_budget: The most that probes may score, as a share of what is trained on.
         saturation: The share of the topics' mean progress that earns a full weight. Below it, weight falls with the
             square of progress.
-        passes: The number of passes over a topic's data at which its weight is halved.
+        passes: The number of passes over a topic's data at which its weight is halved. In `Mixture`, it is
+            multiplied by the passes over all the data, once those exceed one.
         floor: The share of rows that is spread evenly, so that no topic is dropped for good.
         probe_examples: Held-out examples of each source in a probe of `Mixture`.
     """
 
     hears = "losses"
-    _ACCOUNTED = ("_sizes", "_history", "_preference")
+    _ACCOUNTED = ("_sizes", "_total", "_first", "_history", "_preference")
 
     def __init__(
         self,
@@ -63,6 +69,9 @@ class LearningProgress(Sampler):
     def start(self, topics: Sequence[Topic], context: int) -> None:
         super().start(topics, context)
         self._sizes = np.array([topic.size for topic in topics])
+        self._total = int(self._sizes.sum())
+        self._first = np.full(len(topics), np.nan)
+        """Each topic's first probe loss. It stays NaN unless rows are examples."""
         self._history: list[tuple[int, np.ndarray]] = []
         """Units trained on at each probe, and each topic's best loss by then."""
         self._preference = np.ones(len(topics))
@@ -73,16 +82,24 @@ class LearningProgress(Sampler):
     def probe_tokens_wanted(self) -> int:
         return self.probe_tokens if self._probe_is_due(-(-self.probe_tokens // self.context)) else 0
 
+    def _trained(self) -> int:
+        return sum(self.rows.tolist()) * self.context
+
     def _probe_is_due(self, rows: int) -> bool:
-        trained, last = int(self.rows.sum()) * self.context, self._history[-1][0] if self._history else 0
+        trained, last = self._trained(), self._history[-1][0] if self._history else 0
         cost = len(self.topics) * rows * self.context
         due = (trained - last) * self.probe_budget >= cost and trained >= last * _PROBE_GROWTH
         return due and len(self.topics) > 1
 
     def observe_probe(self, losses: np.ndarray) -> None:
-        trained = int(self.rows.sum()) * self.context
-        self._history.append((trained, np.fmin(losses, self._history[-1][1]) if self._history else losses))
+        trained = self._trained()
+        if not self._history and self.context == 1:
+            self._first = losses
+        self._history.append((trained, best := np.fmin(losses, self._history[-1][1]) if self._history else losses))
+        least = _LEAST_FALL * np.nansum(self._first - best)
         while len(self._history) > 2 and self._history[1][0] <= trained / _SPAN:
+            if np.nansum(self._history[1][1] - best) < least:
+                break
             del self._history[0]
         self._prefer()
 
@@ -97,13 +114,17 @@ class LearningProgress(Sampler):
 
     def weights(self) -> np.ndarray:
         passes = self.rows * self.context / self._sizes
+        if self.context == 1:
+            passes /= max(1, self._trained() / self._total)
         preference = self._preference / (1 + (passes / self.passes) ** 4)
         return (1 - self.floor) * preference / preference.sum() + self.floor / len(self.topics)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"history": [(units, self.by_name(best)) for units, best in self._history]}
+        history = [(units, self.by_name(best)) for units, best in self._history]
+        return super().state_dict() | {"history": history, "first": self.by_name(self._first)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
+        self._first = self.in_order(state.get("first", {}), np.nan)
         self._history = [(units, self.in_order(best, np.nan)) for units, best in state["history"]]
         self._prefer()

@@ -1,6 +1,7 @@
 """A sampler as a DataModule holds it: paired with the right feedback, checked at each draw, and saved whole."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ class Steering:
         self._keeper, self._reports = Keeper(self.sampler, reports), reports
         self._has_drawn = self._heard = self._warned = False
         self._not_finite = ""
-        """Where the first result that was not finite came from."""
+        """Where the latest results that were not finite came from."""
         if new_run:
             self.sampler.begin_run()
 
@@ -51,24 +52,23 @@ class Steering:
         sampler.upcoming_step, self._has_drawn = step, True
         if not overrides(sampler, "draw"):
             weights = checked_weights(sampler)
-            return systematic_draw(weights, rows, rng), weights.copy()
+            return systematic_draw(weights, rows, rng), weights
         topics, count = np.asarray(sampler.draw(rows, rng)), len(sampler.topics)
         if topics.shape != (rows,) or topics.dtype.kind not in "iu" or topics.min() < 0 or topics.max() >= count:
             raise UserError(
                 f"{self.name}.draw() gave {np.array2string(topics, threshold=8)} at step {step}. "
                 f"It must give {rows} whole numbers from 0 to {count - 1}."
             )
-        return topics.astype(np.int64, copy=False), checked_weights(sampler).copy()
+        return topics.astype(np.int64, copy=False), checked_weights(sampler)
 
     def observe(self, topics: np.ndarray, results: np.ndarray) -> None:
-        """One step's rows. A negative topic, or a result that is not finite, is left out."""
-        usable = np.isfinite(results) & (topics >= 0)
-        if not usable.all():
-            if not self._not_finite and (bad := np.unique(topics[~usable & (topics >= 0)]).tolist()):
-                self._not_finite = listed(repr(self.sampler.topics[each].name) for each in bad)
-            topics, results = topics[usable], results[usable]
+        """One step's rows. A result that is not finite is left out."""
+        if not math.isfinite(sum(results.tolist())):
+            finite = np.isfinite(results)
+            self._not_finite = listed(repr(self.sampler.topics[each].name) for each in np.unique(topics[~finite]))
+            topics, results = topics[finite], results[finite]
         self._heard = self._heard or bool(len(topics))
-        self.sampler.observe(topics.ravel(), results.ravel())
+        self.sampler.observe(topics, results)
 
     def require_heard(self, remedy: str) -> None:
         """Call it before each step. A run that has diverged has by then been stopped for that."""
@@ -95,14 +95,15 @@ class Steering:
         if self._reports:
             log.warning("%s", message)
 
-    def metrics(self, weights: np.ndarray | None = None) -> dict[str, float]:
-        """`weights` stand in for the sampler's present ones."""
-        drawn = self.sampler.by_name(shares(checked_weights(self.sampler) if weights is None else weights))
+    def metrics(self, drawn_by: list[float] | None = None) -> dict[str, float]:
+        """`drawn_by` stand in for the sampler's present weights."""
+        weights = drawn_by or checked_weights(self.sampler).tolist()
+        total = 1 if abs(sum(weights) - 1) < 1e-12 else sum(weights)
         losses = self.sampler.by_name(self.sampler.losses)
         kind = "loss" if self._signal == "losses" else "reward"
         return {
-            **{f"topic_weight/{name}": share for name, share in drawn.items()},
-            **{f"topic_{kind}/{name}": loss for name, loss in losses.items() if np.isfinite(loss)},
+            **{f"topic_weight/{name}": weight / total for name, weight in zip(losses, weights, strict=True)},
+            **{f"topic_{kind}/{name}": loss for name, loss in losses.items() if math.isfinite(loss)},
         }
 
     def table(self) -> list[list[Any]]:
