@@ -199,7 +199,7 @@ class Mixture(Experience):
         else:
             batch = self._batches[self._order(self.cursor)]
         if self.batches_ahead:  # so that the step draws the same numbers wherever its batch was made
-            seed_host(self._order(self.cursor).seed + 2**63)
+            seed_host(self._order(self.cursor).seed + 2**31)  # generators read only the low 32 bits
         return batch
 
     def _plan(self, step: int) -> None:
