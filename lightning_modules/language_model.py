@@ -107,7 +107,7 @@ class LanguageModel(Learner):
         if row := self._log_step({"train/loss": loss} | {f"network/{k}": v for k, v in output.statistics.items()}):
             perplexity = float(torch.tensor(row["train/loss"]).exp())
             lr = self.trainer.optimizers[0].param_groups[0]["lr"]
-            loop.log_row(self.trainer, {"train/perplexity": perplexity, "train/lr": lr})
+            loop.log_row(self.trainer, {"train/perplexity": perplexity, "train/lr": lr, "epoch": self.current_epoch})
             self.trainer.progress_bar_metrics["train/loss"] = row["train/loss"]
         return loss if output.auxiliary_loss is None else loss + output.auxiliary_loss
 

@@ -120,9 +120,10 @@ def test_a_file_name_shows_the_figure_of_its_own_step():
 
 @pytest.mark.quick
 def test_the_figures_after_a_fit_are_its_last_steps():
-    trainer = Trainer(max_steps=6, logger=False, enable_checkpointing=False, **QUIET)
+    trainer = Trainer(max_steps=6, log_every_n_steps=4, logger=False, enable_checkpointing=False, **QUIET)
     trainer.fit(PPO(), cartpole())
     assert trainer.callback_metrics["train/env_steps"] == 48
+    assert trainer.logged_metrics["train/env_steps"] == 32
 
 
 def halving(optimizer, monitor, **options):

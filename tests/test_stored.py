@@ -38,6 +38,7 @@ def test_a_stored_run_resumes_as_it_would_have_gone_on(cli, name):
     assert checkpoint_of(name)["global_step"] == step + 2
     now = [{key: cell for key, cell in row.items() if cell} for row in rows_of(name)]
     assert now[:step] == [{key: cell for key, cell in row.items() if cell} for row in rows]
+    assert now[-1].keys() >= now[0].keys() & {"epoch", "train/loss", "train/lr"}
     # The second step's figures depend on the stored weights, optimiser, schedule and experience alike.
     for key, value in json.loads(Path("two-steps-on.json").read_text())[name].items():
         assert float(now[-1][key]) == pytest.approx(value, rel=1e-3, abs=1e-6), key

@@ -155,9 +155,10 @@ def _fit(command: str, given: argparse.Namespace, layers: list[configs.Layer], f
     parts = {"model": parsed.model, "data": parsed.datamodule}
     current = settings.with_absolute_paths(parsed.settings(), parts)
     if before and (changes := settings.differences(before, current, parts)):
+        keeping = " (--model.init_from keeps the weights)" * hasattr(parsed.model, "init_from")
         raise UserError(
             f"These settings cannot change in the middle of the run in {run_dir}:{changes}\n"
-            "Resume with --run_dir alone, or start a new run directory (--model.init_from keeps the weights)."
+            f"Resume with --run_dir alone, or start a new run directory{keeping}."
         )
     resume = f"Resume it with: selftaught fit --run_dir {shlex.quote(str(run_dir))}"
     if start is not None and (finished or stopped or 0 <= parsed.trainer.max_steps <= step):

@@ -100,9 +100,10 @@ def logged_step(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
-def _publish(trainer: Trainer, metrics: Mapping[str, float]) -> None:
+def _publish(trainer: Trainer, metrics: Mapping[str, float]) -> dict[str, torch.Tensor]:
     values = torch.tensor(list(metrics.values()), dtype=torch.float32, device="cpu").unbind()
-    trainer._logger_connector._callback_metrics.update(zip(metrics, values, strict=True))
+    trainer._logger_connector._callback_metrics.update(published := dict(zip(metrics, values, strict=True)))
+    return published
 
 
 def log_row(trainer: Trainer, metrics: Mapping[str, float], always: bool = False) -> None:
@@ -110,9 +111,11 @@ def log_row(trainer: Trainer, metrics: Mapping[str, float], always: bool = False
 
     `self.log` costs more per name, and repeats old values in later rows.
     """
-    _publish(trainer, metrics)
-    for logger in trainer.loggers if always or step_is_logged(trainer) else ():
-        logger.log_metrics(dict(metrics), logged_step(trainer))
+    published = _publish(trainer, metrics)
+    if always or step_is_logged(trainer):
+        trainer._logger_connector._logged_metrics.update(published)
+        for logger in trainer.loggers:
+            logger.log_metrics(dict(metrics), logged_step(trainer))
 
 
 def measure(trainer: Trainer, metrics: Mapping[str, float]) -> None:
