@@ -218,7 +218,8 @@ def test_a_schedule_over_estimated_stepping_batches_spans_the_run_and_resumes(li
     class Cycling(Net):
         def configure_optimizers(self):
             optimizer = super().configure_optimizers()
-            assert (steps := self.trainer.estimated_stepping_batches) == 8
+            steps = self.trainer.estimated_stepping_batches
+            assert steps == 8
             cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, steps)
             return [optimizer], [{"scheduler": cycle, "interval": "step"}]
 

@@ -26,7 +26,7 @@ def require_stoppable(trainer: Trainer) -> None:
 
 @contextmanager
 def horizon(trainer: Trainer, steps: int) -> Iterator[None]:
-    """Within it, `estimated_stepping_batches` is at most `steps`. Otherwise it counts one run for each epoch allowed."""
+    """Within it, `estimated_stepping_batches` is at most `steps`. Otherwise it counts a run for each epoch allowed."""
     loop = trainer.fit_loop
     before = loop.max_epochs, loop.epoch_loop.max_steps
     loop.max_epochs, loop.epoch_loop.max_steps = -1, steps if before[1] < 0 else min(steps, before[1])

@@ -9,8 +9,8 @@ The idea is ADO's (Jiang et al., arXiv 2410.11820): prefer topics whose loss can
 - A topic's weight fades after several passes over its data, because its probe also gains from the other topics.
 
 Where rows are single examples, a run often reads its data many times and stops improving long before its end. There the
-span of progress reaches back far enough to hold a real fall, and passes count against those over all the data. Otherwise
-a model that has converged would turn to the noise that it had dropped.
+span of progress reaches back far enough to hold a real fall, and passes count against those over all the data.
+Otherwise a model that has converged would turn to the noise that it had dropped.
 """
 
 from collections.abc import Sequence
