@@ -120,12 +120,17 @@ class Experience(Recorded, LightningDataModule, ABC):
         if self.cursor == 0:
             self.seed = trainer.strategy.broadcast(int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed())))
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        if not any(isinstance(callback, _FixedKey) for callback in callbacks):
-            callbacks.insert(0, _FixedKey())
+        if not any(isinstance(callback, self._own_callback()) for callback in callbacks):
+            callbacks[:] = [self._own_callback()(), *(each for each in callbacks if not isinstance(each, FixedKey))]
+        if not any(isinstance(callback, Monitors) for callback in callbacks):
             callbacks.insert(sum(not isinstance(each, Checkpoint) for each in callbacks), Monitors())
         for finder, refusal in _TUNERS.items():
             if any(isinstance(callback, finder) for callback in callbacks):
                 raise UserError(refusal.format(type(self).__name__))
+
+    def _own_callback(self) -> type["FixedKey"]:
+        """One callback for all that this class needs, since each costs time in every hook of every step."""
+        return FixedKey
 
     def skip_validation(self) -> None:
         """Turn validation and the sanity check off until this `fit` ends."""
@@ -233,7 +238,7 @@ class Once:
         yield self.make()
 
 
-class _FixedKey(Callback):
+class FixedKey(Callback):
     """Lightning files a DataModule's state under its class name, and silently drops it if the class is renamed."""
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch.utils.data import ConcatDataset, DataLoader, Dataset
 
 from selftaught.datamodules.batch_workers import leave_signals_to_the_trainer, made_by_workers
-from selftaught.datamodules.experience import Experience
+from selftaught.datamodules.experience import Experience, FixedKey
 from selftaught.datamodules.feedback import how_to_feed_back, one_loss_each
 from selftaught.datamodules.probes import Probe, first_ranks_buffers
 from selftaught.datamodules.sources import Batches, Order, Shuffles, checked_sources, rekeyed, seed_host
@@ -148,9 +148,6 @@ class Mixture(Experience):
         super().setup(stage)
         require_supported(trainer := self.attached)
         Mixture.prepare_data(self)
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        if not any(isinstance(callback, _Hooks) for callback in callbacks):
-            callbacks.insert(0, _Hooks())
         if stage != "fit":
             return
         if trainer.overfit_batches:  # type: ignore[attr-defined]
@@ -159,6 +156,9 @@ class Mixture(Experience):
             self.skip_validation()
         if self.total_steps and trainer.limit_train_batches == 1 and isinstance(trainer.limit_train_batches, float):
             self._while_configuring.enter_context(loop.horizon(trainer, self.total_steps))
+
+    def _own_callback(self) -> type[FixedKey]:
+        return _Hooks
 
     def teardown(self, stage: str) -> None:
         self._from_workers = None
@@ -340,7 +340,7 @@ class Mixture(Experience):
             )
 
 
-class _Hooks(Callback):
+class _Hooks(FixedKey):
     """The moments that a DataModule has no hook for. It comes before any callback that saves."""
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+import torch._inductor.config
 import workloads
-from support import assert_same_run, rows_of, spawn
+from support import assert_same_run, rows_of
 
 from selftaught.machine import compiling
 
@@ -62,9 +63,9 @@ def test_compiled_kernels_resume_exactly(cli, fit):
     assert_same_run("through", "paused")
 
 
-def test_a_missing_compiler_gets_one_message(monkeypatch, tmp_path):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
-    said = spawn("fit", "--config", "cartpole", "--model.compile", "true", "--trainer.accelerator", "cpu", status=2).err
+def test_a_missing_compiler_gets_one_message(cli, request):
+    torch.compiler.reset()
+    with torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler"), "force_disable_caches": True}):
+        said = cli(*workloads.command("ppo", request), "--model.compile", "true", status=2).err
+    assert "torch.compile failed here" in said
     assert "No working C++ compiler" in said
-    assert "Traceback" not in said

@@ -28,7 +28,8 @@ NAMES = ("curriculum", "ppo", "reptile", "rlvr")
 
 
 def cartpole():
-    return Rollouts("CartPole-v1", num_envs=2, rollout_steps=8, minibatch_size=8, total_env_steps=16, eval_episodes=2)
+    short = {"total_env_steps": 16, "eval_episodes": 2, "record_steps": 3}
+    return Rollouts("CartPole-v1", num_envs=2, rollout_steps=8, minibatch_size=8, **short)
 
 
 def script(name, request):

@@ -98,9 +98,11 @@ def test_a_pretrained_model_moves_from_one_process_to_split_layers_and_back(cli,
     cli(*fit, "--run_dir", "one", "--data.batch_size", 6)
     cli(*fit, "--run_dir", "moved", "--data.batch_size", 6, "--trainer.max_steps", 2)
     # Half the batch on twice the ranks, which the command would refuse as a changed setting.
-    config = Path("moved/config.yaml")
-    config.write_text(config.read_text().replace("batch_size: 6", "batch_size: 3"))
-    assert "ranks changed from 1 to 2" in spawn("fit", "--run_dir", "moved", *two_ranks(strategy)).err
+    paused = checkpoint_of("moved")
+    paused["selftaught"]["settings"]["data"]["init_args"]["batch_size"] = 3
+    torch.save(paused, "moved/checkpoints/last.ckpt")
+    said = spawn("fit", "--run_dir", "moved", "--data.batch_size", 3, *two_ranks(strategy)).err
+    assert "ranks changed from 1 to 2" in said
     moved, one = checkpoint_of("moved"), checkpoint_of("one")
     assert_close(moved["state_dict"], one["state_dict"], rtol=0, atol=2e-5)
     assert_close(*(each["optimizer_states"][0]["state"] for each in (moved, one)), rtol=1e-3, atol=1e-7)

@@ -76,6 +76,8 @@ class Monitors(Callback):
         self._taken, self._counts, self._validated = (saved.get(key, {}) for key in ("taken", "counts", "validated"))
         self._readings.measured_at.update(saved.get("measured_at", {}))
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in saved.get("values", {}).items()})
+        if not self.watchers:  # even an idle callback costs time in every hook
+            trainer.callbacks = [each for each in trainer.callbacks if each is not self]  # type: ignore[attr-defined]
 
     def _intercept(self, callback: Any, method: str, strict: bool) -> _Watcher:
         watcher = _Watcher(self, type(callback).__name__, callback.monitor, strict, getattr(callback, method))

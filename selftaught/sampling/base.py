@@ -150,8 +150,9 @@ def checked_weights(sampler: Sampler) -> np.ndarray:
 def systematic_draw(weights: np.ndarray, rows: int, rng: np.random.Generator) -> np.ndarray:
     edges = weights.cumsum()
     points = (rng.random() + np.arange(rows)) / rows * edges[-1]
-    # Rounding can put a point on the last edge, which belongs to the last topic that has any weight.
-    topics = np.minimum(edges.searchsorted(points, side="right"), edges.searchsorted(edges[-1]))
+    topics = edges.searchsorted(points, side="right")
+    if rows and topics[-1] == len(edges):  # by rounding; the last edge belongs to the last topic that has any weight
+        topics = np.minimum(topics, edges.searchsorted(edges[-1]))
     rng.shuffle(topics)
     return topics
 
