@@ -95,7 +95,7 @@ def test_the_commands_open_and_resume_a_scripts_run(cli, request, name):
     assert "test/" in cli("test", "--run_dir", "through").out
     cli("export", "--run_dir", "through", "--out", "exported.zip")
     assert Path("exported.zip").exists()
-    cli("report", "through", "paused", "--out", "page.html")
+    cli("report", "through", "--out", "page.html")
     assert "train/" in Path("page.html").read_text()
 
 
