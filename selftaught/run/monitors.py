@@ -18,7 +18,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 
-from selftaught.errors import UserError, did_you_mean
+from selftaught.errors import UserError, did_you_mean, listed
 from selftaught.files.class_paths import class_of
 from selftaught.run import loop
 from selftaught.run.protocols import KeepsRun
@@ -224,5 +224,4 @@ def _hint(trainer: Trainer, name: str) -> str:
     if name.startswith("val") and not trainer.enable_validation:
         return "It does not validate: set the Trainer's val_check_interval."
     names = sorted(trainer.callback_metrics, key=lambda each: (each.count("/"), each))
-    listed = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
-    return f"{did_you_mean(name, names, 0.8)} So far it has logged: {listed}.".lstrip()
+    return f"{did_you_mean(name, names, 0.8)} So far it has logged: {listed(names, _NAMES_SHOWN)}.".lstrip()
