@@ -19,6 +19,8 @@ from selftaught.cli.stacking import as_arguments
 from selftaught.errors import UserError, require_at_least
 from selftaught.machine.extras import require_extra
 
+_OF_ONE_START = ("run_dir", "ckpt_path", "out", "branch_from", "skip_steps")
+
 
 class _Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
@@ -55,6 +57,13 @@ class Parsed(LightningCLI):
         parser.add_argument(
             "--threads", type=int | None, help="torch's CPU threads on each rank. Null leaves its choice."
         )
+        if self.command == "fit":
+            parser.add_argument(
+                "--branch_from", type=str, help="A run or a checkpoint that a new run goes on from, under other settings."
+            )
+            parser.add_argument(
+                "--skip_steps", type=int, help="With branch_from: pass over the data of this many steps first."
+            )
         if self.command == "export":
             parser.add_argument("--out", type=str, help="Where to write. The default is in the run directory.")
         parser.add_class_arguments(RunDirectory, "checkpoint", skip={"path"}, instantiate=False)
@@ -93,7 +102,7 @@ class Parsed(LightningCLI):
     def settings(self) -> Layer:
         """Every setting, defaults included, as plain values."""
         settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
-        return {key: value for key, value in settings.items() if key not in ("run_dir", "ckpt_path", "out")}
+        return {key: value for key, value in settings.items() if key not in _OF_ONE_START}
 
 
 class _Refusal(BaseException):
