@@ -20,6 +20,7 @@ COMMANDS = {
     "test": "Score a run on its test data, and write test.json.",
     "predict": "Show what a run has learned: text after --data.prompt, an episode as a GIF, or programs.",
     "export": "Write a run's weights to --out, for use outside selftaught.",
+    "compare": "Fit and test the variants that --vary gives, with several seeds, and say which differ.",
     "report": "Write one HTML page about RUN..., with curves, pictures and differences in settings.",
     "throughput": "Time a grid of settings for --config, and write the fastest as an overlay.",
     "score": "Run --samples of code against the hidden tests of --problems, and print pass@k.",
@@ -62,7 +63,7 @@ def _dispatch(arguments: list[str]) -> None:
         print(plain.describe([name for name in arguments[1:] if name != "--plain"]))
     elif command == "configs":
         print(configs.describe(arguments[1:]))
-    elif command in ("report", "throughput", "score", "unroll"):
+    elif command in ("compare", "report", "throughput", "score", "unroll"):
         _show_logs()
         importlib.import_module(f"selftaught.cli.{command}").run(arguments[1:])
     elif command in COMMANDS:
