@@ -1,9 +1,20 @@
 """The errors that the command line reports without a traceback."""
 
 import difflib
+import errno
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+_WRITE_REMEDIES = {
+    errno.ENOSPC: "Free some space on that disk.",
+    errno.EDQUOT: "Free some space, or ask for a larger quota.",
+    errno.EFBIG: "The file system or `ulimit -f` limits the size of a file.",
+    errno.EROFS: "Choose a folder that can be written.",
+    errno.EACCES: "Choose a folder that can be written.",
+    errno.EISDIR: "A folder has that name.",
+    errno.ENOTDIR: "A file stands where one of its folders should be.",
+}
 
 
 class UserError(ValueError):
@@ -19,7 +30,15 @@ class WorkerError(RuntimeError):
 
 
 class SaveError(RuntimeError):
-    """A checkpoint could not be written. Those before it are untouched."""
+    """A file could not be written. Where it is a checkpoint, those before it are untouched."""
+
+
+class WriteError(SaveError, OSError):
+    """The system refused a write. It is still an `OSError`, for the caches that can do without their entry."""
+
+    def __str__(self) -> str:
+        remedy = _WRITE_REMEDIES.get(self.errno or 0, "")
+        return f"Cannot write {self.filename}: {self.strerror}. {remedy}".rstrip()
 
 
 @contextmanager

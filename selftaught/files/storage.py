@@ -1,13 +1,15 @@
 """Writing files so that a kill at any moment leaves the old content or the new, and where caches live."""
 
+import errno
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from selftaught.errors import UserError, explained
+from selftaught.errors import UserError, WriteError, explained
 
 
 def cache_root() -> Path:
@@ -27,27 +29,53 @@ def sync(path: Path) -> None:
             os.close(descriptor)
 
 
+def _refusal(error: BaseException) -> OSError | None:
+    """The system's error behind `error`. Writers in Rust only quote its number, and torch raises another over it."""
+    if isinstance(error, OSError):
+        return error
+    if number := re.search(r"\(os error (\d+)\)", str(error)):
+        return OSError(int(number[1]), os.strerror(int(number[1])))
+    return error.__context__ if type(error) is RuntimeError and isinstance(error.__context__, OSError) else None
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a write that the system refuses into a `WriteError`, which the command line reports in one message."""
+    try:
+        yield
+    except (WriteError, UserError):
+        raise
+    except Exception as error:
+        if (refusal := _refusal(error)) is None:
+            raise
+        number = refusal.errno
+        if number == errno.EEXIST and any(each.is_file() for each in path.parents):
+            number = errno.ENOTDIR  # which mkdir reports only for the folders above its own
+        raise WriteError(number, os.strerror(number) if number else str(refusal).rstrip("."), str(path)) from error
+
+
 @contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yield a temporary sibling, which takes the place of `path` if the block succeeds.
 
     `durable` also guards against a power cut; a cache that checks its entries can do without.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        yield temporary
-        if durable:
-            sync(temporary)
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary = path.parent / f".{uuid.uuid4().hex}.partial"
+        try:
+            yield temporary
+            if durable:
+                sync(temporary)
+            os.replace(temporary, path)
+        finally:
+            temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
     """Yield a folder to export into, which then appears at `folder` whole or not at all."""
-    with explained(f"Cannot export to {folder}"):
+    with explained(f"Cannot export to {folder}"), writing(folder):
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise UserError(f"{folder} already exists and is not empty. Remove it, or export to another folder.")
         folder.parent.mkdir(parents=True, exist_ok=True)
