@@ -33,7 +33,7 @@ class SaveError(RuntimeError):
     """A file could not be written. Where it is a checkpoint, those before it are untouched."""
 
 
-class WriteError(SaveError, OSError):
+class WriteError(OSError, SaveError):
     """The system refused a write. It is still an `OSError`, for the caches that can do without their entry."""
 
     def __str__(self) -> str:
