@@ -1,10 +1,12 @@
-"""The grid of overrides that `selftaught throughput` tries, from a recipe's `throughput` key and from flags."""
+"""Axes such as `data.batch_size=8,16`, and the grid that `selftaught throughput` makes of them or reads in a recipe."""
 
 import itertools
+import json
 import math
+import re
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-import torch
 import yaml
 
 from selftaught.cli.configs import Layer
@@ -14,6 +16,15 @@ from selftaught.machine.hardware import cores
 Overrides = dict[str, Any]
 _DEFAULT = {"trainer.accelerator": ["cpu", "cuda", "mps"], "threads": [1, "all"]}
 _POINT_LIMIT = 500
+_CLOSERS = {"[": "]", "{": "}", '"': '"', "'": "'"}
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+
+
+class Choice(NamedTuple):
+    text: str
+    """As it was typed, without its quotes."""
+    value: Any
+    """What JSON can hold of it."""
 
 
 class Grid(NamedTuple):
@@ -29,24 +40,71 @@ def read_grid(layers: list[Layer], flags: list[str]) -> Grid:
         if not isinstance(own := layer.get("throughput") or {}, dict) or own.keys() - {"grid", "shorten"}:
             raise UserError("throughput takes `grid`, which maps settings to lists of values, and `shorten`.")
         section |= own
-    axes, shorten = dict(map(_axis, flags)) or section.get("grid") or _DEFAULT, section.get("shorten") or {}
+    given = {key: [each.value for each in choices] for key, choices in read_axes(flags, "--grid").items()}
+    axes, shorten = given or section.get("grid") or _DEFAULT, section.get("shorten") or {}
     if not (isinstance(axes, dict) and isinstance(shorten, dict)):
         raise UserError("throughput's grid and shorten must each map settings, such as data.batch_size, to values.")
     axes = {str(key): _possible(key, each if isinstance(each, list) else [each]) for key, each in axes.items()}
+    return Grid(points_of(axes), shorten)
+
+
+def points_of(axes: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    """Every combination. The last axis changes fastest."""
     if (size := math.prod(map(len, axes.values()))) > _POINT_LIMIT:
         raise UserError(f"The grid has {size:,} points, and the limit is {_POINT_LIMIT}.")
-    return Grid([dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())], shorten)
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
-def _axis(flag: str) -> tuple[str, Any]:
-    key, _, values = flag.partition("=")
+def read_axes(flags: list[str], option: str) -> dict[str, list[Choice]]:
+    """Each flag is `KEY=A,B`. A comma inside brackets, braces or quotes belongs to its value."""
+    axes: dict[str, list[Choice]] = {}
+    for flag in flags:
+        key, _, values = flag.partition("=")
+        key = key.strip().removeprefix("--").replace(".init_args", "")
+        if not (key and (choices := _choices(values))):
+            raise UserError(
+                f"{option} takes a setting and its values, as in data.batch_size=8,16, not {flag!r}. "
+                "No value may be empty, and brackets and quotes must close."
+            )
+        if key in axes:
+            raise UserError(f"{option} names {key} twice. Give all of its values at once, with commas between them.")
+        axes[key] = choices
+    return axes
+
+
+def _choices(values: str) -> list[Choice]:
+    choices, pending = [], ""
+    for piece in values.strip().removesuffix(",").split(","):
+        if not (text := (pending + piece).strip()):
+            return []
+        pending += f"{piece},"
+        if text[0] not in _CLOSERS:
+            choices.append(Choice(text, _scalar(text)))
+        elif text[-1] == _CLOSERS[text[0]] and (enclosed := _enclosed(text)):
+            choices.append(enclosed)
+        else:
+            continue
+        pending = ""
+    return [] if pending else choices
+
+
+def _scalar(text: str) -> Any:
+    """YAML alone would read `1e-3` as text, `1:30` as 90 and `2 #a` as 2."""
+    with suppress(yaml.YAMLError, ValueError, RecursionError):
+        value = float(text) if _EXPONENT.fullmatch(text) else yaml.safe_load(text)
+        if re.fullmatch(r"[\w.+~-]+", text) and text.strip("-.") and isinstance(value, int | float | None):
+            return json.loads(json.dumps(value, allow_nan=False))
+    return text
+
+
+def _enclosed(text: str) -> Choice | None:
     try:
-        parsed = yaml.safe_load(f"[{values}]")
-    except yaml.YAMLError:
-        parsed = None
-    if not (key and parsed):
-        raise UserError(f"--grid takes a setting and its values, as in data.batch_size=8,16, not {flag!r}.")
-    return key.replace(".init_args", ""), parsed
+        value = yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return None
+    with suppress(TypeError, ValueError):
+        return Choice(value if isinstance(value, str) else text, json.loads(json.dumps(value, allow_nan=False)))
+    return Choice(text, text)
 
 
 def _possible(key: str, values: list[Any]) -> list[Any]:
@@ -56,6 +114,8 @@ def _possible(key: str, values: list[Any]) -> list[Any]:
         kept = [cores() if each == "all" else each for each in values]
         kept = [each for each in kept if not isinstance(each, int) or each <= cores()]
     elif key == "trainer.accelerator":
+        import torch  # it takes seconds
+
         present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
         kept = [each for each in values if present.get(str(each), True)]
     if not kept:

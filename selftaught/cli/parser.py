@@ -59,7 +59,9 @@ class Parsed(LightningCLI):
         )
         if self.command == "fit":
             parser.add_argument(
-                "--branch_from", type=str, help="A run or a checkpoint that a new run goes on from, under other settings."
+                "--branch_from",
+                type=str,
+                help="A run or a checkpoint that a new run goes on from, under other settings.",
             )
             parser.add_argument(
                 "--skip_steps", type=int, help="With branch_from: pass over the data of this many steps first."

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from selftaught.cli import configs
+from selftaught.cli.grids import read_grid
 from selftaught.errors import UserError, explained, require_at_least
 from selftaught.files.storage import write_atomically
 from selftaught.files.text import read_text
@@ -44,8 +45,6 @@ def run(arguments: list[str]) -> None:
     if out.exists() and not (out.is_file() and read_text(out).startswith(_HEADER)):
         raise UserError(f"{out} exists, and this command did not write it. Give another --out.")
     layers = [configs.read(configs.find(name)) for name in given.config]
-
-    from selftaught.cli.grids import read_grid  # torch takes seconds to import
 
     grid = read_grid(layers, given.grid)
     command = [*(f"--config={name}" for name in given.config), *_as_flags(grid.shorten), *flags]

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from selftaught.files.class_paths import Recorded
 from selftaught.files.storage import write_atomically
 from selftaught.machine.extras import require_extra
-from selftaught.run import checkpoints
+from selftaught.run import checkpoints, comparisons
 
 
 class Wandb(Recorded, WandbLogger):
@@ -22,8 +22,8 @@ class Wandb(Recorded, WandbLogger):
         run_dir: Holds W&B's files, and the run's id in `wandb/id`.
         project: `WANDB_PROJECT` wins, as a sweep's agent sets it.
         entity: The team or user.
-        name: Null is the directory's name.
-        group: For W&B to group runs by.
+        name: Null is the directory's name. A run of `compare` adds its variant and seed.
+        group: For W&B to group runs by. Null is `WANDB_RUN_GROUP` or, for a run of `compare`, that folder's name.
         tags: For W&B to filter runs by.
         offline: Keep everything in the run directory, for `wandb sync`. So does `WANDB_MODE=offline`.
         upload_checkpoint: Log the newest checkpoint as an artifact whenever training ends or pauses.
@@ -47,10 +47,15 @@ class Wandb(Recorded, WandbLogger):
         mode: dict[str, Any] = {"mode": "offline"} if offline else {}
         if offline or os.environ.get("WANDB_MODE") == "offline":
             mode["resume"] = None  # it only draws a warning there
+        given_id = os.environ.get("WANDB_RUN_ID")
+        if folder := comparisons.folder_of(self.run_dir):
+            variant, given_id = self.run_dir.parent.name, None  # one id would merge all of its runs
+            name = "/".join(filter(None, [name, variant, self.run_dir.name]))
+            group = group or os.environ.get("WANDB_RUN_GROUP") or folder.name
         super().__init__(
             name or self.run_dir.name,
             self.run_dir,
-            id=stored or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12],
+            id=stored or given_id or uuid.uuid4().hex[:12],
             project=os.environ.get("WANDB_PROJECT", project),
             entity=entity,
             group=group,
