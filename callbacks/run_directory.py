@@ -16,7 +16,7 @@ from selftaught.callbacks.settings import Settings
 from selftaught.errors import UserError, explained, require_at_least
 from selftaught.files import class_paths
 from selftaught.files.locks import Lock
-from selftaught.run import loop
+from selftaught.run import loop, trainer_arguments
 from selftaught.run.checkpoints import CheckpointFolder
 from selftaught.run.metrics_file import MetricsFile
 from selftaught.strategies.base import require_supported
@@ -62,6 +62,7 @@ class RunDirectory:
 
         One of our callbacks that you pass, or a subclass of it, takes the place of the default one.
         """
+        arguments = trainer_arguments.checked(arguments)
         saving = {"every_n_train_steps": self._every_n_train_steps, "keep": self._keep}
         described = class_paths.describe_arguments(arguments | {key: _as_list(arguments.get(key)) for key in _LISTS})
         given = _as_list(arguments.pop("callbacks", None))
@@ -87,7 +88,6 @@ class RunDirectory:
         ]
         if arguments.get("default_root_dir") is not None:
             raise UserError("The run directory is the Trainer's default_root_dir; set run_dir instead.")
-        require_at_least(1, accumulate_grad_batches=arguments.get("accumulate_grad_batches"))
         arguments = TRAINER_DEFAULTS | arguments | {"default_root_dir": self.path}
         if isinstance(arguments.get("val_check_interval"), float) and arguments["check_val_every_n_epoch"] is None:
             arguments["check_val_every_n_epoch"] = 1  # Lightning takes a fraction only of an epoch

@@ -7,9 +7,11 @@ from typing import Any
 import selftaught.configs
 from selftaught.errors import UserError, did_you_mean
 from selftaught.files.text import read_text
-from selftaught.files.yaml_files import read_yaml
+from selftaught.files.yaml_files import Blank, load_settings
 
 Layer = dict[str, Any]
+SECTIONS = ("model", "data", "trainer", "checkpoint")
+_OF_A_CLASS = ("class_path", "init_args", "dict_kwargs", "prior_init_args", "$schema")
 _TEMPLATES = {"slurm": "slurm.sbatch", "sweep": "sweep.yml"}
 
 
@@ -29,10 +31,48 @@ def find(name: str) -> Path:
 
 
 def read(path: Path) -> Layer:
-    layer = read_yaml(path)
+    layer = load_settings(read_text(path), str(path))
     if layer is not None and not isinstance(layer, dict):
         raise UserError(f"{path} must hold settings under keys such as `model`, `data` and `trainer`.")
-    return layer or {}
+    return nested(layer or {})
+
+
+def nested(layer: Layer, settings: bool = True) -> Layer:
+    """The same settings in the one notation of which the parser loses nothing: no dots, and `init_args` around all of a
+    class's arguments or none. A mapping that is a setting's value stays as it is."""
+    tidy: Layer = {}
+    for key, value in layer.items():
+        if settings and isinstance(key, str) and "." in key:
+            key, rest = key.split(".", 1)
+            value = nested({rest: value})
+        elif isinstance(value, dict) and value:
+            value = nested(value, (settings and key in (*SECTIONS, "init_args")) or _names_a_class(value))
+        elif isinstance(value, list):
+            value = [nested(each) if _names_a_class(each) else each for each in value]
+        tidy[key] = _joined(tidy[key], value) if key in tidy else value
+    return _wrapped(tidy) if settings else tidy
+
+
+def _names_a_class(value: Any) -> bool:
+    return isinstance(value, dict) and ("class_path" in value or "init_args" in value)
+
+
+def _wrapped(value: Layer) -> Layer:
+    if not _names_a_class(value):
+        return value
+    own = {key: each for key, each in value.items() if key in _OF_A_CLASS and each is not None and each != {}}
+    if loose := {key: each for key, each in value.items() if key not in _OF_A_CLASS}:
+        own["init_args"] = _joined(own.get("init_args", {}), loose)
+    return {"class_path": None} | own if "class_path" in value else own
+
+
+def _joined(first: Any, second: Any) -> Any:
+    if isinstance(first, Blank) or isinstance(second, Blank):
+        return second if isinstance(first, Blank) else first
+    first, second = ({"class_path": each} if isinstance(each, str) else each for each in (first, second))
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        raise UserError(f"One setting is given both as {first} and as {second}. Give it once.")
+    return _wrapped(first | {key: _joined(first[key], each) if key in first else each for key, each in second.items()})
 
 
 def describe(names: list[str]) -> str:

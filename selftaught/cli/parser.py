@@ -12,12 +12,14 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from selftaught.callbacks.run_directory import TRAINER_DEFAULTS, RunDirectory
+from selftaught.cli import typed
 from selftaught.cli.classes import find_class, short_names
 from selftaught.cli.configs import Layer
 from selftaught.cli.parse_errors import explain
 from selftaught.cli.stacking import as_arguments
 from selftaught.errors import UserError, require_at_least
 from selftaught.machine.extras import require_extra
+from selftaught.run import trainer_arguments
 
 _OF_ONE_START = ("run_dir", "ckpt_path", "out", "branch_from", "skip_steps")
 
@@ -37,17 +39,19 @@ class Parsed(LightningCLI):
         for name in short_names():  # some bring heavy libraries with them, so they load only when named
             if any(name in argument for argument in self._arguments):
                 find_class(name)
+        options = {"prog": f"selftaught {command}", "description": None, "allow_abbrev": False}
         try:
-            super().__init__(
-                save_config_callback=None,
-                trainer_defaults=TRAINER_DEFAULTS | {"devices": 1},
-                seed_everything_default=0,
-                parser_kwargs={"prog": f"selftaught {command}", "description": None, "allow_abbrev": False},
-                parser_class=_Parser,
-                run=False,
-                auto_configure_optimizers=False,
-                load_from_checkpoint_support=False,
-            )
+            with typed.by_type():
+                super().__init__(
+                    save_config_callback=None,
+                    trainer_defaults=TRAINER_DEFAULTS | {"devices": 1},
+                    seed_everything_default=0,
+                    parser_kwargs=options | {"parser_mode": typed.MODE},
+                    parser_class=_Parser,
+                    run=False,
+                    auto_configure_optimizers=False,
+                    load_from_checkpoint_support=False,
+                )
         except (ValueError, TypeError, MisconfigurationException, ModuleNotFoundError) as error:
             raise UserError(_innermost(error)) from error
 
@@ -75,6 +79,8 @@ class Parsed(LightningCLI):
             self.config = parser.parse_args(self._arguments)
         except argparse.ArgumentError as error:
             raise UserError(explain(str(error), parser)) from None
+        for name, value in trainer_arguments.checked(vars(self.config["trainer"])).items():
+            self.config["trainer"][name] = value
 
     def instantiate_classes(self) -> None:
         """`{run_dir}` in a logger's or a callback's settings stands for the run's directory, wherever it is moved."""
@@ -103,7 +109,8 @@ class Parsed(LightningCLI):
 
     def settings(self) -> Layer:
         """Every setting, defaults included, as plain values."""
-        settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        with typed.by_type():
+            settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
         return {key: value for key, value in settings.items() if key not in _OF_ONE_START}
 
 
@@ -113,7 +120,7 @@ class _Refusal(BaseException):
 
 def _construct(class_type: Any, *args: Any, **kwargs: Any) -> Any:
     try:
-        return class_type(*args, **kwargs)
+        return class_type(*args, **typed.untyped(kwargs))  # `dict_kwargs` have met no type
     except UserError as error:
         raise _Refusal(str(error)) from error
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from selftaught.errors import UserError, explained, require_at_least
 from selftaught.files.records import Broken, read_records
+from selftaught.files.scalars import count
 from selftaught.files.storage import replacing
 from selftaught.machine.console import Meter
 from selftaught.reasoning.code import problem_files, releases, scoring
@@ -23,9 +24,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--problems", required=True, help="mbpp, humaneval, starter, or a problem file.")
     parser.add_argument("--samples", required=True, help="JSON Lines: task_id, and solution or completion.")
     parser.add_argument("--out", help="Gets a JSON line for each sample: task_id, base, plus, and a failure's reason.")
-    parser.add_argument("--workers", type=int, help="Programs that run at once. The default is one for each core.")
+    parser.add_argument("--workers", type=count, help="Programs that run at once. The default is one for each core.")
     parser.add_argument("--timeout", type=float, default=4.0, help="Seconds for each test (default: 4).")
-    parser.add_argument("--memory_mib", type=int, default=4096, help="For each program (default: 4096).")
+    parser.add_argument("--memory_mib", type=count, default=4096, help="For each program (default: 4096).")
     parser.add_argument("--packages", nargs="*", default=["numpy"], help="What programs may import (default: numpy).")
     parser.add_argument("--unsafe_no_isolation", action="store_true", help="Run programs with your own rights.")
     return parser
@@ -59,8 +60,8 @@ def run(arguments: list[str]) -> None:
     for name in (name for name in results if name.startswith("pass@")):
         print(f"{name:10}{results[f'base_{name}']:7.3f}{results[name]:7.3f}")
     print(f"{'timeouts':10}{sum(verdict.timed_out for verdict in verdicts.values()):7}")
-    if count := scoring.visible_only(scored.values()):
-        print(f"visible-only: {count} of these problems have no hidden tests, and count if their examples pass.")
+    if visible := scoring.visible_only(scored.values()):
+        print(f"visible-only: {visible} of these problems have no hidden tests, and count if their examples pass.")
 
 
 def _open_out(path: Path, inputs: tuple[Path, Path], stack: ExitStack) -> Path:

@@ -2,13 +2,17 @@
 
 import copy
 import inspect
-from contextlib import suppress
+import re
 from typing import Any
 
 import yaml
 
 from selftaught.cli.classes import find_class
-from selftaught.cli.configs import Layer
+from selftaught.cli.configs import SECTIONS, Layer, nested
+from selftaught.errors import UserError
+from selftaught.files.class_paths import describe
+from selftaught.files.scalars import bare
+from selftaught.files.yaml_files import Blank, dump_yaml, load_settings
 
 _ADDITIVE, _PARTS = ("callbacks", "logger"), ("model", "data")
 
@@ -16,10 +20,13 @@ _ADDITIVE, _PARTS = ("callbacks", "logger"), ("model", "data")
 def as_arguments(layers: list[Layer], flags: list[str]) -> list[str]:
     """The command line for jsonargparse: each layer in turn, and then the flags, which therefore win."""
     classes: dict[str, str] = {}
-    layers = [{key: copy.deepcopy(value) for key, value in layer.items() if key != "throughput"} for layer in layers]
-    arguments = []
-    for layer in filter(None, [*layers, {"trainer": _stack_additions(layers)}]):
-        arguments += [*_class_changes(layer, "", classes), f"--config={yaml.safe_dump(layer, sort_keys=False)}"]
+    layers = [nested(copy.deepcopy(layer)) for layer in layers]
+    arguments, groups = [], set(SECTIONS)
+    for layer in [*layers, {"trainer": _stack_additions(layers)}]:
+        layer.pop("throughput", None)
+        arguments += _class_changes(layer, "", classes)
+        if layer := _without_blanks(layer, "", classes, groups):
+            arguments.append(f"--config={dump_yaml(layer)}")
     pending = flags[::-1]
     while pending:
         name, equals, value = (flag := pending.pop()).partition("=")
@@ -34,18 +41,49 @@ def _flag(name: str, value: str, classes: dict[str, str]) -> str:
     key = name.removeprefix("--").replace(".init_args", "")
     if _takes_text(key, value, classes):  # as a flag, `f(x): # y` would be read as YAML
         return "--config=" + yaml.safe_dump(_nested(key, value), default_style='"')
+    meant = load_settings(value, name) if re.match(r"\s*[\[{]|[\w.]+:\s", value) else value
     if key.removeprefix("trainer.") in _ADDITIVE and value.lower() not in ("true", "false", "null"):
         return f"{name}+={value}"
-    with suppress(yaml.YAMLError):
-        if (key in classes or key in _PARTS) and _is_new_class(key, yaml.safe_load(value), classes):
-            return f"{name}:discard={value}"
+    if (key in classes or key in _PARTS) and _is_new_class(key, meant, classes):
+        return f"{name}:discard={value}"
     return f"{name}={value}"
 
 
-def _takes_text(key: str, value: str, classes: dict[str, str]) -> bool:
+def _without_blanks(layer: Layer, key: str, classes: dict[str, str], groups: set[str]) -> Layer:
+    """A group of settings with nothing in it, as when its lines are commented out, leaves the earlier ones alone.
+
+    `groups` gathers the keys that the layers so far have given a mapping.
+    """
+    kept = {}
+    for name, value in layer.items():
+        inner = key if name == "init_args" else f"{key}.{name}".lstrip(".")
+        if isinstance(value, dict) and value:
+            groups.add(inner)
+            if value := _without_blanks(value, inner, classes, groups):
+                kept[name] = value
+        elif inner in SECTIONS and (value is None or value == {}):
+            continue
+        elif not isinstance(value, Blank):
+            kept[name] = value
+        elif name == "class_path" or not (inner in groups or inner in classes or _is_group(inner, classes)):
+            kept[name] = None
+    return kept
+
+
+def _is_group(key: str, classes: dict[str, str]) -> bool:
+    """Whether its default is an object with settings of its own."""
+    default = getattr(_parameter(key, classes), "default", None)
+    return default is not inspect.Parameter.empty and isinstance(describe(default), dict)
+
+
+def _parameter(key: str, classes: dict[str, str]) -> inspect.Parameter | None:
     owner, _, name = key.rpartition(".")
     kind = find_class(classes[owner]) if owner in classes else None
-    wanted = getattr(kind and inspect.signature(kind).parameters.get(name), "annotation", None)
+    return inspect.signature(kind).parameters.get(name) if kind else None
+
+
+def _takes_text(key: str, value: str, classes: dict[str, str]) -> bool:
+    wanted = getattr(_parameter(key, classes), "annotation", None)
     return wanted in (str, "str") or (wanted in (str | None, "str | None") and value != "null")
 
 
@@ -91,13 +129,17 @@ def _stack_additions(layers: list[Layer]) -> dict[str, list[Any]]:
     """Take every layer's loggers and callbacks out, and join them: a plain list would replace the earlier ones.
 
     A class that a later layer names again takes the place of the earlier entry, so that it can be set up differently.
+    Null or false takes the earlier ones away, as it does in a flag.
     """
     stacked: dict[str, list[Any]] = {key: [] for key in _ADDITIVE}
     for layer in layers:
         trainer = layer["trainer"] if isinstance(layer.get("trainer"), dict) else {}
         for key, entries in stacked.items():
-            for holder, name in ((trainer, key), (trainer, f"{key}+"), (layer, f"trainer.{key}")):
-                value = holder.pop(name, None)
-                added = value if isinstance(value, list) else [value] if isinstance(value, dict | str) else []
+            for value in (bare(trainer.pop(name)) for name in (key, f"{key}+") if name in trainer):
+                if value is None or value is False:
+                    entries.clear()
+                elif not isinstance(value, list | dict | str | bool):
+                    raise UserError(f"trainer.{key} is {value}; give a class or a list of classes.")
+                added = value if isinstance(value, list) else [value] if value and value is not True else []
                 entries[:] = [each for each in entries if _class_name(each) not in map(_class_name, added)] + added
     return stacked

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from selftaught.cli import configs
 from selftaught.errors import UserError, explained, require_at_least
+from selftaught.files.scalars import count
 from selftaught.files.storage import replacing
 from selftaught.machine.console import Meter, printable
 from selftaught.unroll import tuning
@@ -54,18 +55,18 @@ def _parser() -> argparse.ArgumentParser:
     add("--ignore", metavar="PATTERN", help="Lines of output that match this regular expression are not compared.")
     add("--timeout", type=float, default=Settings.timeout, help="Seconds for one run (default: %(default)s).")
     add = parser.add_argument_group("searching").add_argument
-    add("--budget", type=int, default=16, help="Distinct builds that may be measured (default: %(default)s).")
+    add("--budget", type=count, default=16, help="Distinct builds that may be measured (default: %(default)s).")
     add("--method", choices=METHODS, default=METHODS[0], help="The default is %(default)s.")
     add("--policy", help="A run directory, checkpoint or exported .zip, in place of the bundled policy.")
-    add("--seed", type=int, default=0)
-    add("--max_loops", type=int, default=Settings.max_loops, help="The hottest so many (default: %(default)s).")
+    add("--seed", type=count, default=0)
+    add("--max_loops", type=count, default=Settings.max_loops, help="The hottest so many (default: %(default)s).")
     add = parser.add_argument_group("compiling and measuring").add_argument
     add("--compiler", help="A clang, 14 or later. The default is clang, or else the newest clang-N on PATH.")
     add("--arch", help="A target triple, such as aarch64-linux-gnu. The default is this machine.")
     add("--cpu", help="The processor to compile for and to model, such as cortex-a55.")
     add("--runner", help="A command that is given an executable and its arguments, and runs it on the target.")
     add("--reward", choices=("auto", "timed", "modelled"), default="auto", help="auto models another architecture.")
-    add("--pairs", type=int, default=Settings.pairs, help="Paired runs in a measurement (default: %(default)s).")
+    add("--pairs", type=count, default=Settings.pairs, help="Paired runs in a measurement (default: %(default)s).")
     add("--size_penalty", type=float, default=Settings.size_penalty, help="For each KiB added, if modelled.")
     add("--store", help="The folder for measurements. The default is in selftaught's cache.")
     return parser

@@ -5,12 +5,17 @@ ijson counts no lines, cannot go on after a broken record, and refuses NaN, so a
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+import yaml
+
 from selftaught.errors import UserError, explained
 from selftaught.files.text import Notice, is_damaged, log, open_text, read_text
+from selftaught.files.yaml_files import require_distinct_keys
 
 RECORD_LIMIT = 64 * 2**20
 """Characters in one record."""
@@ -42,8 +47,19 @@ def _reason(error: Exception) -> str:
 def read_json(path: Path, notice: Notice = log.warning) -> Any:
     """The one JSON value in a small file."""
     text = read_text(path, notice)
+
+    def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(mapping := dict(pairs)) < len(pairs):
+            with suppress(yaml.YAMLError):  # its parser knows the lines
+                require_distinct_keys(yaml.compose(text.replace("\t", " ") if len(text) < _HEAD else "0"), str(path))
+            name = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise UserError(f"{path}: the key {name} is a duplicate, and one would be lost. Give it once.")
+        return mapping
+
     try:
-        return _DECODER.decode(text)
+        return json.loads(text, strict=False, object_pairs_hook=distinct)
+    except UserError:
+        raise
     except _BAD_JSON as error:
         raise UserError(f"{path}, line {getattr(error, 'lineno', 1)}: {_reason(error)}.") from error
 
