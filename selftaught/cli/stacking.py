@@ -54,7 +54,7 @@ def _without_blanks(layer: Layer, key: str, classes: dict[str, str], groups: set
 
     `groups` gathers the keys that the layers so far have given a mapping.
     """
-    kept = {}
+    kept: Layer = {}
     for name, value in layer.items():
         inner = key if name == "init_args" else f"{key}.{name}".lstrip(".")
         if isinstance(value, dict) and value:

@@ -44,7 +44,7 @@ jsonargparse.set_dumper(MODE, dump_yaml)
 
 @contextmanager
 def by_type() -> Iterator[None]:
-    before, _typehints.adapt_typehints = _typehints.adapt_typehints, _adapted
+    before, _typehints.adapt_typehints = _typehints.adapt_typehints, _adapted  # type: ignore[assignment]
     try:
         yield
     finally:
@@ -72,7 +72,7 @@ def _adapted(value: Any, hint: Any, *args: Any, **options: Any) -> Any:
     if _typehints.accepts_any_value(hint):
         if isinstance(value, str):
             # The whole of a setting may be a flag's, and so not yet read. A part of one has been.
-            return untyped(scalars.meaning(value)) if value is options.get("orig_val") else value
+            return untyped(scalars.meaning(str(value))) if options.get("orig_val") is value else value
         value = untyped(value)
     elif isinstance(value, Blank):
         value = None
@@ -119,7 +119,7 @@ def _mapping(value: Any, keys: Any, values: Any) -> Any:
     if type(value) is not dict:
         return value
     if keys is int:
-        named = {scalars.count(str(key)): each for key, each in value.items()}
+        named: dict[Any, Any] = {scalars.count(str(key)): each for key, each in value.items()}
     else:
         named = {
             scalars.spelling(key) if keys is str and isinstance(key, int | float) else key: each

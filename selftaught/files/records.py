@@ -51,7 +51,8 @@ def read_json(path: Path, notice: Notice = log.warning) -> Any:
     def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(mapping := dict(pairs)) < len(pairs):
             with suppress(yaml.YAMLError):  # its parser knows the lines
-                require_distinct_keys(yaml.compose(text.replace("\t", " ") if len(text) < _HEAD else "0"), str(path))
+                if len(text) < _HEAD and (root := yaml.compose(text.replace("\t", " "))):
+                    require_distinct_keys(root, str(path))
             name = Counter(key for key, _ in pairs).most_common(1)[0][0]
             raise UserError(f"{path}: the key {name} is a duplicate, and one would be lost. Give it once.")
         return mapping
