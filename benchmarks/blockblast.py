@@ -1,22 +1,11 @@
-"""How long trained Block Blast players last, beside random play, a hand-made player and an untrained search.
+"""How long random play and the original's hand-made player last at Block Blast.
 
     python benchmarks/blockblast.py
 
-Each recipe is trained from a random start on each seed, by the real command, whose whole time is reported. Every player
-gets the same 100 test games, capped at 5,000 moves (1,666 stages). `--workers` one-thread jobs run at a time.
+Each gets the 100 games that `test` gives a trained player, capped at 5,000 moves (1,666 stages).
 """
 
-import argparse
-import json
-import subprocess
-import sys
-import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-
 import numpy as np
-from common import spread
 from numba import njit
 
 from selftaught.blockblast import engine
@@ -37,11 +26,7 @@ from selftaught.rl.evaluation import TEST_SEED, Player, play_episodes
 from selftaught.rl.recipe import EnvRecipe
 
 GAMES, CAP = 100, 5000
-DEALERS = {"blockblast": "adaptive_playable", "blockblast-search": "random"}
-SEARCH = {
-    "blockblast": ["--model.network.search_width=12", "--model.network.search_finalists=4"],
-    "blockblast-search": [],
-}
+DEALERS = ("adaptive_playable", "random")
 INSIDE = inside_of(8)
 
 
@@ -82,71 +67,19 @@ def baseline(dealer: str, player: Player) -> dict[str, float]:
     return play_episodes(envs, player, range(TEST_SEED, TEST_SEED + GAMES), CAP).summary()
 
 
-def command(*arguments: object) -> str:
-    done = subprocess.run([sys.executable, "-m", "selftaught", *map(str, arguments)], capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(done.stderr)
-    return done.stdout
-
-
-def scored(*arguments: object) -> dict[str, float]:
-    lines = (line.split() for line in command("test", *arguments).splitlines())
-    return {name.removeprefix("test/"): float(value) for name, value in lines}
-
-
-def trained(name: str, seed: int, work: Path) -> dict[str, dict[str, float]]:
-    run_dir, began = work / f"{name}-{seed}", time.perf_counter()
-    command("fit", "--config", name, "--seed_everything", seed, "--run_dir", run_dir)
-    timed = {"seconds": time.perf_counter() - began}
-    results = {
-        "search, untrained": scored("--config", name, "--seed_everything", seed, *SEARCH[name]),
-        "trained": scored("--run_dir", run_dir, "--model.network.search_width=0") | timed,
-        "search, trained": scored("--run_dir", run_dir, *SEARCH[name]) | timed,
-    }
-    print(name, seed, json.dumps({player: result["stages_mean"] for player, result in results.items()}), flush=True)
-    return results
-
-
-def row(dealer: str, player: str, runs: list[dict[str, float]]) -> str:
-    def column(key: str, form: str) -> str:
-        values = [run[key] for run in runs if key in run]
-        return spread(values, form) if len(values) > 1 else "".join(f"{value:{form}}" for value in values)
-
-    cells = [
-        column("stages_mean", ",.1f"),
-        column("stages_median", ",.0f"),
-        column("capped", ".0f"),
-        column("seconds", ".0f"),
-    ]
-    return f"| `{dealer}` | {player} | {' | '.join(cells)} |"
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--recipes", nargs="+", choices=DEALERS, default=list(DEALERS))
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--workers", type=int, default=2)
-    options, rng = parser.parse_args(), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     players = {
         "random": lambda view: (rng.random(view.masks.shape) + view.masks).argmax(axis=1),
         "hand-made": hand_made,
     }
-    baselines = {
-        (dealer, name): baseline(dealer, player) for dealer in DEALERS.values() for name, player in players.items()
-    }
-    with tempfile.TemporaryDirectory() as work, ThreadPoolExecutor(options.workers) as pool:
-        jobs = {
-            name: [pool.submit(trained, name, seed, Path(work)) for seed in range(options.seeds)]
-            for name in options.recipes
-        }
-        results = {name: [job.result() for job in seeds] for name, seeds in jobs.items()}
-    print("| Dealer | Player | Mean stages | Median | Games at the cap | Training, s |\n" + "|---" * 6 + "|")
-    for name in options.recipes:
-        dealer = DEALERS[name]
-        for player in players:
-            print(row(dealer, player, [baselines[dealer, player]]))
-        for player in results[name][0]:
-            print(row(dealer, player, [run[player] for run in results[name]]))
+    print("| Dealer | Player | Mean stages | Median | Games at the cap |\n" + "|---" * 5 + "|")
+    for dealer in DEALERS:
+        for name, player in players.items():
+            own = baseline(dealer, player)
+            print(
+                f"| `{dealer}` | {name} | {own['stages_mean']:.1f} | {own['stages_median']:.0f} | {own['capped']:.0f} |"
+            )
 
 
 if __name__ == "__main__":

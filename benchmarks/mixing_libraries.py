@@ -1,8 +1,12 @@
-"""The two libraries of `mixing.py`, cut from Debian packages: one to tune on and one to report on.
+"""Makes a messy library, a clean one and their shared tokenizer, for comparing samplers with `selftaught compare`.
 
-They share no source. The packages are downloaded and unpacked, not installed.
+    python benchmarks/mixing_libraries.py runs/libraries
+
+There is one pair to tune on and one to report on, which share no source. They are cut from Debian packages, which are
+downloaded and unpacked, not installed.
 """
 
+import argparse
 import gzip
 import json
 import random
@@ -10,6 +14,9 @@ import string
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
+
+from selftaught.language.corpus import Corpus
+from selftaught.language.holdout import Holdout
 
 DOCUMENT_CHARACTERS = 2000
 NOISE_CHARACTERS = 400_000
@@ -63,15 +70,25 @@ def _documents(source: Source, work: Path) -> list[str]:
     return random.Random(0).sample(documents, source.characters // DOCUMENT_CHARACTERS)
 
 
-def build(name: str, work: Path) -> tuple[Path, Path]:
+def build(name: str, work: Path) -> None:
     """The messy library, and the clean one: its six real topics alone."""
     topics = {topic: _documents(source, work) for topic, source in SOURCES[name].items()}
     rng, alphabet = random.Random(name), string.ascii_letters + string.digits + string.punctuation + " "
     count = NOISE_CHARACTERS // DOCUMENT_CHARACTERS
     topics["noise"] = ["".join(rng.choices(alphabet, k=DOCUMENT_CHARACTERS)) for _ in range(count)]
-    messy, clean = work / name / "messy", work / name / "clean"
+    messy, clean = work / "messy", work / "clean"
     for topic, documents in topics.items():
         for folder in (messy,) if topic in ("noise", "tiny") else (messy, clean):
             folder.mkdir(parents=True, exist_ok=True)
             (folder / f"{topic}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
-    return messy, clean
+    corpus = Corpus(messy, Holdout(validation_fraction=0.05, test_fraction=0.1))  # as in overlays/mixing.yaml
+    corpus.trained_tokenizer("bpe", 1024, retrain=True).save(work / "tokenizer")
+    print("Library:", " ".join(f"{topic.name}:{topic.fingerprint[:6]}" for topic in corpus.topics))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--library", choices=SOURCES, default="report")
+    options = parser.parse_args()
+    build(options.library, options.folder.absolute())

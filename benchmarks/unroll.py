@@ -1,15 +1,15 @@
 """What each way of searching gains over -O3 on held-out programs, for each budget of measurements.
 
-    python benchmarks/unroll.py --work runs/unroll [--split validation]
+    selftaught compare --vary config=unroll,unroll-ppo --out runs/unroll
+    python benchmarks/unroll.py runs/unroll [--split validation]
 
-Each seed trains the `unroll` and `unroll-ppo` recipes. All searches share one store, so they see the same number for
+The searches start from that comparison's policies. All of them share one store, so they see the same number for
 the same code, and each is charged for every distinct code that it asks for. No search's numbers are reported: one fresh
 timing decides whether its winner is kept, as in the tuner, and another scores it. Started again, this resumes.
 """
 
 import argparse
 import json
-import subprocess
 import sys
 from contextlib import suppress
 from itertools import product
@@ -34,14 +34,6 @@ ARMS = {
     "Random search": ("random", "unroll"),
 }
 TUNER = next(name for name, arm in ARMS.items() if arm == (METHODS[0], "unroll"))
-
-
-def trained(recipe: str, seed: int, work: Path, store: str | None) -> tuple:
-    run_dir = work / f"{recipe}-{seed}"
-    flags = ["--data.store" if recipe == "unroll" else "--data.env_kwargs.store", store] if store else []
-    command = ["fit", "--config", recipe, "--seed_everything", str(seed), "--run_dir", str(run_dir), *flags]
-    subprocess.run([sys.executable, "-m", "selftaught", *command], check=True)
-    return policy_of(str(run_dir))
 
 
 def long_search(subject: Subject, start: tuple) -> search.Search:
@@ -135,14 +127,15 @@ def report(results: dict, picture: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("work", type=Path, help="The comparison's folder.")
     parser.add_argument("--split", choices=("validation", "test"), default="test")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--store", help="The default is selftaught's own.")
     options = parser.parse_args()
     torch.set_num_threads(1)
     seeds, kept, results = range(options.seeds), options.work / f"{options.split}.json", {}
-    policies = {each: trained(*each, options.work, options.store) for each in product(("unroll", "unroll-ppo"), seeds)}
+    runs = product(("unroll", "unroll-ppo"), seeds)
+    policies = {(name, seed): policy_of(str(options.work / f"config={name}" / f"seed-{seed}")) for name, seed in runs}
     with suppress(FileNotFoundError):
         results = json.loads(kept.read_text())
     for program in (each for each in read_programs(None)[options.split] if each.name not in results):

@@ -1,5 +1,6 @@
 """Preparing for a cluster, and a job that is requeued on a real one."""
 
+import json
 import os
 import resource
 import signal
@@ -46,6 +47,35 @@ def test_a_requeued_job_on_two_nodes_ends_like_an_uninterrupted_run(cli, fit):
     assert f"Resuming runs/job-{job} from step" in Path("job.out").read_text()
     assert "Traceback" not in Path("job.out").read_text()
     assert_same_run("through", f"runs/job-{job}")
+
+
+@pytest.mark.skipif(bool(cluster.MISSING), reason=f"{cluster.MISSING} is not installed; see the README")
+def test_an_array_task_that_is_requeued_gives_the_table_of_a_local_comparison(cli, fit):
+    prompt = 'it\'s "$(touch oops)" `touch oops` {x}\n#SBATCH'
+    compare = ["compare", *fit[1:], "--trainer.callbacks", "test_slurm.Waiting", "--data.prompt", prompt, "--seeds", 1]
+    cli(*compare, "--vary", "model.lr=0.01,0.02", "--out", "local")
+    compare += ["--out", "an array's"]
+    cli(*compare, "--vary", "model.lr=0.01")
+    compare += ["--vary", "model.lr=0.01,0.02"]
+    Path("array.sbatch").write_text(cli(*compare, "--slurm").out)
+    assert "#SBATCH --array=0-0\n" in Path("array.sbatch").read_text()
+    assert "model.lr=0.02/seed-0 is left out" in cli(*compare, "--table_only").out
+    with cluster.two_nodes() as logs:
+        job = slurm("sbatch", "--parsable", "--output", Path("job.out").absolute(), "--chdir", "/", "array.sbatch")
+
+        def story():
+            return logs() + (Path("job.out").read_text() if Path("job.out").exists() else "")
+
+        wait_for(lambda: list(Path().glob("waiting-*")) or not slurm("squeue", "-h"), story)
+        slurm("scancel", "--signal", "USR1", f"{job}_0")
+        Path("signalled").touch()
+        wait_for(lambda: not slurm("squeue", "-h"), story)
+        assert {"JobState=COMPLETED", "Restarts=1"} <= set(slurm("scontrol", "show", "job", job).split()), story()
+    cli(*compare, "--table_only")
+    assert json.loads(Path("an array's/compare.json").read_text()) == json.loads(Path("local/compare.json").read_text())
+    assert_same_run("local/model.lr=0.02/seed-0", "an array's/model.lr=0.02/seed-0")
+    assert not Path("oops").exists()
+    assert "No run is left" in cli(*compare, "--slurm", status=2).err
 
 
 def test_outside_slurm_sigusr1_saves_and_stops(cli, fit, monkeypatch):

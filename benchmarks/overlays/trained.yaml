@@ -1,0 +1,2 @@
+# After rlvr-mbpp: the recipe as it is, on both cores.
+threads: 2
