@@ -1,16 +1,22 @@
 """The entry point: picks the command, and turns errors into a message and an exit status."""
 
 import contextlib
+import errno
 import importlib
 import logging
+import os
 import signal
 import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NoReturn
 
 from selftaught import __version__
-from selftaught.cli import configs
+from selftaught.cli import configs, failures
 from selftaught.cli.ranks import end_with_first_rank, is_first_rank, let_first_rank_speak
-from selftaught.errors import DivergenceError, SaveError, UserError, WorkerError, did_you_mean
+from selftaught.errors import DivergenceError, SaveError, UserError, WorkerError, WriteError, did_you_mean
+from selftaught.files.storage import writing
 from selftaught.machine.console import printable
 
 COMMANDS = {
@@ -38,17 +44,55 @@ _HELP = """usage: selftaught COMMAND [--config NAME_OR_FILE]... [--run_dir DIR] 
 
 
 def main() -> None:
+    failures.sizes.clear()
     try:
-        _dispatch(sys.argv[1:])
+        with _threads_explained():
+            _dispatch(sys.argv[1:])
+        _flush_output()
     except UserError as error:
-        _fail(error, 2)
-    except (DivergenceError, SaveError, WorkerError) as error:
-        _fail(error, 1)
+        _fail(str(error), 2)
+    except (DivergenceError, SaveError) as error:
+        _fail(str(error), 1)
     except KeyboardInterrupt:
         sys.exit(130)
-    except RuntimeError:  # as when a collective has lost the first rank
-        let_first_rank_speak(3)
+    except Exception as error:
+        if message := failures.explain(error) or (isinstance(error, WorkerError) and str(error)):
+            _fail(message, 1)
+        if isinstance(error, RuntimeError):  # as when a collective has lost the first rank
+            let_first_rank_speak(3)
+        if failures.lost_a_rank(error):
+            sys.exit("Another rank has ended. Unless it has said why, it was killed, perhaps for lack of memory.")
         raise
+
+
+@contextlib.contextmanager
+def _threads_explained() -> Iterator[None]:
+    """TensorBoard writes in a thread, and raises the thread's error again at its next call."""
+    before, messages = threading.excepthook, []
+
+    def note(failure: threading.ExceptHookArgs) -> None:
+        if failure.exc_value and (message := failures.explain(failure.exc_value)):
+            messages.append(message)
+        else:
+            before(failure)
+
+    threading.excepthook = note
+    try:
+        yield
+    finally:
+        threading.excepthook = before
+    if messages:
+        raise SaveError(messages[0])
+
+
+def _flush_output() -> None:
+    try:
+        with writing(Path("the standard output")):
+            sys.stdout.flush()
+    except WriteError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it exits
+        if error.errno != errno.EPIPE:
+            raise
 
 
 def _dispatch(arguments: list[str]) -> None:
@@ -100,7 +144,7 @@ def _show_logs() -> None:
     log.propagate = False
 
 
-def _fail(error: Exception, status: int) -> NoReturn:
+def _fail(message: str, status: int) -> NoReturn:
     let_first_rank_speak(10)
-    print(f"selftaught: {printable(str(error))}", file=sys.stderr)
+    print(f"selftaught: {printable(message)}", file=sys.stderr)
     sys.exit(status)

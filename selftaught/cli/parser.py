@@ -12,7 +12,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from selftaught.callbacks.run_directory import TRAINER_DEFAULTS, RunDirectory
-from selftaught.cli import typed
+from selftaught.cli import failures, typed
 from selftaught.cli.classes import find_class, short_names
 from selftaught.cli.configs import Layer
 from selftaught.cli.parse_errors import explain
@@ -53,6 +53,8 @@ class Parsed(LightningCLI):
                     load_from_checkpoint_support=False,
                 )
         except (ValueError, TypeError, MisconfigurationException, ModuleNotFoundError) as error:
+            if failures.lacks_memory(error):
+                raise
             raise UserError(_innermost(error)) from error
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
@@ -81,6 +83,7 @@ class Parsed(LightningCLI):
             raise UserError(explain(str(error), parser)) from None
         for name, value in trainer_arguments.checked(vars(self.config["trainer"])).items():
             self.config["trainer"][name] = value
+        failures.note_sizes(dict(self.config.items()))
 
     def instantiate_classes(self) -> None:
         """`{run_dir}` in a logger's or a callback's settings stands for the run's directory, wherever it is moved."""
@@ -95,7 +98,7 @@ class Parsed(LightningCLI):
         try:
             self.config_init = self.parser.instantiate(config, instantiators=[(_construct, object, True)])
         except _Refusal as refusal:
-            raise UserError(*refusal.args) from None
+            raise refusal.args[0] from refusal.args[0].__cause__
         self.datamodule, self.model = self.config_init.get("data"), self.config_init["model"]
         self.trainer = self.instantiate_trainer()
 
@@ -121,8 +124,10 @@ class _Refusal(BaseException):
 def _construct(class_type: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return class_type(*args, **typed.untyped(kwargs))  # `dict_kwargs` have met no type
-    except UserError as error:
-        raise _Refusal(str(error)) from error
+    except Exception as error:
+        if isinstance(error, UserError) or failures.explain(error):
+            raise _Refusal(error) from None
+        raise
 
 
 def _innermost(error: BaseException) -> str:

@@ -29,7 +29,7 @@ def sync(path: Path) -> None:
             os.close(descriptor)
 
 
-def _refusal(error: BaseException) -> OSError | None:
+def refusal_behind(error: BaseException) -> OSError | None:
     """The system's error behind `error`. Writers in Rust only quote its number, and torch raises another over it."""
     if isinstance(error, OSError):
         return error
@@ -46,7 +46,7 @@ def writing(path: Path) -> Iterator[None]:
     except (WriteError, UserError):
         raise
     except Exception as error:
-        if (refusal := _refusal(error)) is None:
+        if (refusal := refusal_behind(error)) is None:
             raise
         number = refusal.errno
         if number == errno.EEXIST and any(each.is_file() for each in path.parents):
