@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from selftaught.datamodules.meta_tasks import MetaTasks
+from selftaught.datamodules.meta_tasks import _SPLITS, MetaTasks
 from selftaught.errors import UserError
 from selftaught.machine.console import Meter
 from selftaught.rl.policy import Policy
@@ -93,6 +93,14 @@ class UnrollTasks(MetaTasks):
     def fingerprint(self, task: EnvRecipe) -> str:
         subject = _subject_of(task)
         return digest_of(subject.builder.source.text, subject.program.args, subject.program.stdin)
+
+    def inputs(self) -> dict[str, str]:
+        tasks = self.tasks_of(_SPLITS[self.attached.state.fn or "fit"])
+        return {
+            f"{name}'s {what}": digest
+            for name, task in tasks.items()
+            for what, digest in _subject_of(task).inputs.items()
+        }
 
     def _by_task(self, returns: dict[str, float]) -> dict[str, float]:
         few = len(self.tasks_of("train")) <= 100  # each is a column of metrics.csv

@@ -118,7 +118,7 @@ VALUES = {
         "model.lr": ("1e1", 10.0),
         "model.network.width": ("1.28e+2", 128),
         "data.total_steps": ("2_000", 2000),
-        "data.validation_tokens": ("1e23", 10**23),
+        "data.validation_tokens": ("1.000000000000000001e18", 10**18 + 1),
         "data.context": ("1000.0", 1000),
         "data.sampler.probe_tokens": ("1e2", 100),
         "data.corpus": ("2024-01-31", "2024-01-31"),
@@ -178,6 +178,7 @@ def test_keys_nulls_and_text_survive_the_way_to_a_nested_class(parsed, fit):
     [
         ("data.batch_size", "1.5", "whole number. Got value: 1.5"),
         ("data.total_steps", "1e-1", "whole number"),
+        ("model.network.width", "1e30", "whole number. Got value: 1e30"),
         ("trainer.max_steps", "1:30", "whole number. Got value: 1:30"),
         ("model.lr", "1:30.5", "number. Got value: 1:30.5"),
         ("data.context", "yes", "whole number. Got value: yes"),
@@ -234,7 +235,7 @@ def test_an_impossible_trainer_argument_is_refused(name, values):
 def test_a_count_is_exact_or_refused(digits, exponent):
     exact = Decimal(digits).scaleb(exponent)
     for text in (f"{digits}e{exponent}", f"{digits:_}.0E{exponent:+}"):
-        assert scalars.whole(text) == (int(exact) if exact == int(exact) else None)
+        assert scalars.whole(text) == (int(exact) if exact == int(exact) and abs(exact) < 2**63 else None)
 
 
 WORDS = st.text("0123456789_.:eE+-xob", max_size=8) | st.sampled_from(["no", "On", "true", ".inf", "2024-01-31", "="])

@@ -14,7 +14,7 @@ from selftaught.errors import WorkerError, WriteError
 from selftaught.files.storage import refusal_behind
 
 _NO_MEMORY = re.compile(
-    r"^\S*MemoryError\b|^OverflowError: cannot fit 'int' into an index|^ValueError: (array is too big|Maximum allowed)"
+    r"^\S*MemoryError\b|^ValueError: (array is too big|Maximum allowed)"
     r"|^\S*(Runtime|Accelerator|OS)Error: .*(can't allocate memory|not enough memory|Cannot allocate memory|bad_alloc"
     r"|out of memory|ALLOC_FAILED|Storage size calculation overflowed)"
 )
@@ -26,7 +26,7 @@ _SIZE_SETTING = re.compile(
 _LOST_RANK = re.compile(r"Connection (closed|reset) by peer|remote process exited")
 _OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _OF_THE_PATH = (errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG)
-_PATH_NAMES = ("filepath", "filename", "path")
+_PATH_NAMES = ("filename", "path")
 
 sizes: dict[str, Any] = {}
 """The running command's settings that decide how much memory it takes."""
@@ -36,7 +36,7 @@ def note_sizes(settings: Mapping[str, Any]) -> None:
     sizes.clear()
     for key, value in settings.items():
         if _SIZE_SETTING.fullmatch(key) and value and type(value) in (int, list, tuple):
-            sizes[key.replace(".init_args", "")] = value
+            sizes[key.replace(".init_args", "")] = value if isinstance(value, int) else list(value)
 
 
 def lacks_memory(error: BaseException) -> bool:
@@ -113,10 +113,8 @@ def _place_in_users_code(error: BaseException) -> str:
 
 def _file_in(error: BaseException) -> str:
     """A write to an open file fails without its name, which the calls that led there still hold."""
-    for frame, _ in _frames(error):
-        for name, value in frame.f_locals.items():
-            if isinstance(value, io.IOBase) and isinstance(path := getattr(value, "name", None), str):
-                return path
-            if name in _PATH_NAMES and isinstance(value, str | os.PathLike):
-                return os.fspath(value)
-    return "a file"
+    held = [pair for frame, _ in _frames(error) for pair in frame.f_locals.items()]
+    # Lightning's name for a checkpoint comes first, since it writes to a temporary file.
+    paths = [value for name, value in held if name == "filepath"]
+    paths += [getattr(value, "name", None) if isinstance(value, io.IOBase) else name in _PATH_NAMES and value for name, value in held]
+    return next((os.fsdecode(each) for each in paths if isinstance(each, str | bytes | os.PathLike)), "a file")

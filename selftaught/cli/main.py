@@ -56,8 +56,10 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
-        if message := failures.explain(error) or (isinstance(error, WorkerError) and str(error)):
-            _fail(message, 1)
+        if message := failures.explain(error):
+            _fail(message, 1, patience=3)  # this rank may well be the only one
+        if isinstance(error, WorkerError):
+            _fail(str(error), 1)
         if isinstance(error, RuntimeError):  # as when a collective has lost the first rank
             let_first_rank_speak(3)
         if failures.lost_a_rank(error):
@@ -144,7 +146,7 @@ def _show_logs() -> None:
     log.propagate = False
 
 
-def _fail(message: str, status: int) -> NoReturn:
-    let_first_rank_speak(10)
+def _fail(message: str, status: int, patience: float = 10) -> NoReturn:
+    let_first_rank_speak(patience)
     print(f"selftaught: {printable(message)}", file=sys.stderr)
     sys.exit(status)

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from selftaught.errors import UserError, explained, require_at_least
+from selftaught.files.outputs import output
 from selftaught.files.records import Broken, read_records
 from selftaught.files.scalars import count
-from selftaught.files.storage import replacing
 from selftaught.machine.console import Meter
 from selftaught.reasoning.code import problem_files, releases, scoring
 from selftaught.reasoning.code.problem_files import Entry
@@ -69,7 +69,7 @@ def _open_out(path: Path, inputs: tuple[Path, Path], stack: ExitStack) -> Path:
     if path.exists() and (not path.is_file() or any(os.path.samefile(path, each) for each in inputs)):
         raise UserError(f"--out names {path}, which is an input or not a plain file. Choose another.")
     with explained(f"Cannot write {path}"):
-        temporary = stack.enter_context(replacing(path))
+        temporary = stack.enter_context(output(path))
         temporary.touch()
     return temporary
 

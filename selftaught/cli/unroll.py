@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from selftaught.cli import configs
-from selftaught.errors import UserError, explained, require_at_least
+from selftaught.errors import UserError, listed, require_at_least
 from selftaught.files.scalars import count
 from selftaught.files.storage import replacing
 from selftaught.machine.console import Meter, printable
@@ -95,9 +95,8 @@ def _tune(arguments: list[str]) -> None:
     program = program_of(entry | {"flags": [word for word in flags if word not in earlier]}, Path())  # as `*.c` gives
     _require_writable(out, program, settings, [], given.overwrite)
     subject = Subject(program, settings)
-    _require_writable(
-        out, program, settings, [*subject.builder.further, *subject.builder.source.headers], given.overwrite
-    )
+    needed = [path for kind, paths in subject.files.items() if kind != "source" for path in paths]
+    _require_writable(out, program, settings, [*needed, *subject.builder.source.headers], given.overwrite)
     original, replaced = program.source.read_bytes(), out.exists() and out.read_bytes()
     if subject.runner.complaint:
         log.warning("%s may be failing. %s", given.source, subject.runner.complaint)
@@ -111,10 +110,12 @@ def _tune(arguments: list[str]) -> None:
         spending = search.Search(subject, given.budget, lambda spent: meter.update(spent / (given.budget + 2)))
         winner = search.run(spending, given.method, policy, adaptation, given.seed)
         outcome = tuning.conclude(subject, winner, original)
+    if changed := [name for name in subject.changed() if name != "source"]:
+        raise UserError(f"Its {listed(changed)} was edited during the tuning, so nothing is written. Run it again.")
     if read_source(program.source) != subject.builder.source.text or (out.exists() and out.read_bytes() != replaced):
         raise UserError(f"{given.source} or {out} was edited during the tuning, so nothing is written. Run it again.")
     subject.store.remember("written", digest_of(out.resolve().as_posix(), outcome.text), program.name, lambda: None)
-    with explained(f"Cannot write {out}"), replacing(out.resolve()) as temporary:
+    with replacing(out.resolve()) as temporary:
         temporary.write_bytes(outcome.text)
         if out.exists():
             shutil.copymode(out, temporary)

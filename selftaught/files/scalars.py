@@ -4,7 +4,6 @@ YAML 1.1 reads `010` as 8, `1:30` as 90 and `1e3` as text. Here a number is deci
 and a time or a date is text. A number or a truth value remembers how it was written, for a setting that takes text.
 """
 
-import math
 import re
 from decimal import Decimal
 from typing import Any, Self
@@ -82,15 +81,15 @@ def bare(value: Any) -> Any:
 
 
 def whole(value: Any) -> int | None:
-    """The integer that a number or its text equals exactly, if there is one."""
+    """The integer that a number or its text equals exactly. Written with a point or an exponent, it is below 2**63."""
     value = meaning(value.strip()) if isinstance(value, str) else value
     if type(number := bare(value)) is int:
         return number
-    if type(number) is not float or not math.isfinite(number):
+    if type(number) is not float or not abs(number) < 2**63:
         return None
     if not number:  # or an exponent may be too large for Decimal
         return None if re.match(r"[^eE]*[1-9]", spelling(value)) else 0
-    exact = Decimal(spelling(value))  # as a float, 1e23 would be off by millions
+    exact = Decimal(spelling(value))  # a float has only 16 digits
     return int(exact) if exact == int(exact) else None
 
 

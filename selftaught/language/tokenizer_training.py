@@ -6,16 +6,20 @@ from collections.abc import Callable, Iterable
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from selftaught.errors import UserError
 from selftaught.language.tokenizer import JsonTokenizer, Tokenizer
 
 END = "<|endoftext|>"
 MIN_VOCAB_SIZE = 257
+_MAX_VOCAB_SIZE = 10_000_000
 # Words keep a leading space, digits stand alone, and a line end takes the next line's indentation.
 _WORDS = r" ?[\p{L}\p{M}_]{1,64}|\p{N}| ?[^\s\p{L}\p{M}\p{N}_]{1,64}|\s{1,64}(?!\S)|\s{1,64}"
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     """Byte-level BPE. A small library may yield fewer than `vocab_size` tokens."""
+    if vocab_size > _MAX_VOCAB_SIZE:  # the trainer reserves room for it, and aborts the process if there is none
+        raise UserError(f"vocab_size is {vocab_size:,}; the limit is {_MAX_VOCAB_SIZE:,}.")
     model = tokenizers.Tokenizer(models.BPE())
     model.pre_tokenizer = pre_tokenizers.Sequence(
         [

@@ -14,7 +14,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from selftaught.errors import UserError, explained
-from selftaught.files.storage import replacing
+from selftaught.files.outputs import output
 from selftaught.rl.networks import ACTIVATIONS, MLP, Architecture
 from selftaught.rl.policy import Policy
 from selftaught.rl.spaces import Tensors, is_image, leaves_of, outputs_for
@@ -88,7 +88,7 @@ def write_archive(policy: Policy, path: Path) -> None:
     model.observation_space, model.action_space, model.n_envs = observations, actions, 1
     model._setup_model()
     model.policy.load_state_dict(weights)
-    with explained(f"Cannot export to {path}"), replacing(path) as temporary, temporary.open("wb") as file:
+    with output(path) as temporary, temporary.open("wb") as file:
         model.save(file)
 
 

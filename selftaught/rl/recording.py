@@ -8,7 +8,7 @@ import gymnasium
 from PIL import Image
 
 from selftaught.errors import UserError, explained
-from selftaught.files.storage import replacing
+from selftaught.files.outputs import output
 from selftaught.rl.environments import InProcess
 from selftaught.rl.evaluation import Player, play_episodes
 from selftaught.rl.recipe import EnvRecipe
@@ -63,6 +63,6 @@ def record_episode(recipe: EnvRecipe, player: Player, seed: int, max_steps: int,
         episode = play_episodes(envs, player, [seed], max_steps)
     first, *rest = camera.frames
     pause = max(_SHORTEST_FRAME_MS, round(1000 / (camera.metadata.get("render_fps") or 30)))
-    with replacing(path) as temporary:
+    with output(path) as temporary:
         first.save(temporary, "GIF", save_all=True, append_images=rest, loop=0, duration=[pause] * len(rest) + [2000])
     return Recording(path, len(rest), float(episode.results["return"][0]), bool(episode.capped[0]))

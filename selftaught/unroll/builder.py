@@ -2,18 +2,21 @@
 
 import os
 import re
+import shlex
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from selftaught.errors import UserError
+from selftaught.files.storage import writing
 from selftaught.unroll import remarks
+from selftaught.unroll.inputs import dependencies
 from selftaught.unroll.ir import Module
 from selftaught.unroll.program_files import Program
 from selftaught.unroll.source import MAIN, Position, Source, line_directive, read_source
 from selftaught.unroll.store import digest_of
-from selftaught.unroll.toolchain import Toolchain, ToolError, call, linker_of, split_flags
+from selftaught.unroll.toolchain import Toolchain, ToolError, call, linker_of, split_flags, system_folders
 
 _NO_MAIN = re.compile(r"undefined (reference to .|symbol: )main\b|\"_main\", referenced")
 
@@ -42,10 +45,14 @@ class Builder:
         self.level = [each for each in (*toolchain.flags, *self.flags) if re.fullmatch(r"-O\w*", each)][-1]
         self.name = os.path.relpath(program.source, program.folder)
         """What `__FILE__` gives."""
+        self.headers: list[Path] = []
+        """The user's own that any of the sources includes."""
+        self._listing = ["-MD", "-MT", "made", "-MF", str(self.folder / "rule")]
         text = read_source(program.source)
         try:
             numbered = line_directive(1, MAIN) + text.removeprefix(b"\xef\xbb\xbf")
-            preprocessed = self._on_copy(numbered, "-E").replace(os.fsencode(self._copy), b"")
+            preprocessed = self._on_copy(numbered, "-E", *self._listing).replace(os.fsencode(self._copy), b"")
+            self._note_headers()
             self.source = Source(program.source, text, preprocessed, program.folder)
             self.baseline = self.compile(self.source.with_pragmas({}, numbered=True))
             self._objects = [self._compile_further(number, path) for number, path in enumerate(self.further)]
@@ -60,9 +67,15 @@ class Builder:
     def _explained(self, error: ToolError) -> str:
         message = str(error).replace(str(self._copy), MAIN).replace(MAIN, str(self.program.source))
         if (settings := self.toolchain.settings).foreign and re.search("file not found|link|ld", message):
-            message += f"\nBuilding for {settings.arch} needs its C library and linker: apt install gcc-{settings.arch}"
+            message += f"\nBuilding for {settings.arch} needs its C library and linker: apt install "
+            message += shlex.quote(f"gcc-{settings.arch}")
             message += " libc6-dev-arm64-cross" * (settings.machine == "aarch64")
         return message
+
+    def _note_headers(self) -> None:
+        system = system_folders(self.toolchain.clang, tuple(self.toolchain.target))
+        self.headers += dependencies(rule := self.folder / "rule", self.program.folder, system)
+        rule.unlink(missing_ok=True)
 
     def _command(self, *arguments: str | Path, last: Iterable[str]) -> list[str]:
         return [self.toolchain.clang, *self.toolchain.flags, *map(str, arguments), *self.flags, *last]
@@ -71,7 +84,8 @@ class Builder:
         return call(self._command(*arguments, last=last), self.program.folder)
 
     def _on_copy(self, text: bytes, *options: str) -> bytes:
-        self._copy.write_bytes(text)
+        with writing(self._copy):
+            self._copy.write_bytes(text)
         # Without the last, debug information would shorten the names of files near the working directory.
         place = ["-iquote", str(self.program.source.parent), f"-fmacro-prefix-map={self._copy.parent}/="]
         place.append(f"-fmacro-prefix-map={MAIN}={self.name}")
@@ -85,7 +99,8 @@ class Builder:
                 raise UserError(f"{path} includes {self.name}, so the two cannot be linked. Tune {path.name} instead.")
         if text != path.read_bytes():
             (path := made.with_suffix(path.suffix)).write_bytes(text)
-        self._clang(*options, path, last=["-g0", "-c", "-o", str(made)])
+        self._clang(*options, path, last=["-g0", "-c", "-o", str(made), *self._listing])
+        self._note_headers()
         return made
 
     def compile(self, text: bytes) -> Compiled:

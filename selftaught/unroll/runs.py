@@ -27,10 +27,12 @@ class WrongRunError(UserError):
 
 
 class Runner:
-    def __init__(self, program: Program, toolchain: Toolchain, baseline: Path) -> None:
+    def __init__(self, program: Program, toolchain: Toolchain, baseline: Path, data: Sequence[Path] = ()) -> None:
+        """`data` are further files that the program may read."""
         self.program, self.toolchain = program, toolchain
         self._files = {name: program.cwd / name for name in program.compare if name not in STREAMS}
-        named = {path: path.stat() for word in program.args if os.path.isfile(path := program.cwd / word)}
+        arguments = [path for word in program.args if os.path.isfile(path := program.cwd / word)]
+        named = {path: path.stat() for path in (*arguments, *data) if os.access(path, os.R_OK)}
         try:
             with processes.alone():
                 began = time.monotonic()  # a runner's own figure leaves out its overhead
@@ -42,7 +44,11 @@ class Runner:
         """The seconds that any later run may take."""
         self.require_steady(baseline)
         read = [path for path, old in named.items() if path.is_file() and path.stat().st_mtime_ns == old.st_mtime_ns]
-        self.inputs = digest_of(program.args, program.stdin, read, self._expected)
+        self.read = read
+        """The named files that it leaves as they are."""
+        whole_words = [path for path in read if path in arguments]
+        self.others = [path for path in read if path not in arguments]
+        self.inputs = digest_of(program.args, program.stdin, whole_words, self._expected)
 
     @property
     def complaint(self) -> str:

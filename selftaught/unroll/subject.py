@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from selftaught.errors import UserError
-from selftaught.unroll import estimates, processes, ratios
+from selftaught.unroll import estimates, inputs, processes, ratios
 from selftaught.unroll.builder import Builder
 from selftaught.unroll.features import observation_of
 from selftaught.unroll.loops import HOT, Loop, find_loops
@@ -21,7 +21,7 @@ from selftaught.unroll.ratios import Verdict
 from selftaught.unroll.remarks import Effect
 from selftaught.unroll.runs import Runner, WrongRunError
 from selftaught.unroll.settings import Settings
-from selftaught.unroll.source import FACTORS, MAIN, Position, quoted
+from selftaught.unroll.source import FACTORS, MAIN, Position, quoted, read_source
 from selftaught.unroll.store import Store, digest_of, host
 from selftaught.unroll.toolchain import Toolchain, ToolError
 
@@ -58,11 +58,21 @@ class Subject:
         self.builder = builder = Builder(program, Toolchain(settings))
         self._baseline = builder.link("baseline")
         self._twin = Path(shutil.copy(self._baseline, builder.folder / "twin"))
-        self.runner = Runner(program, builder.toolchain, self._baseline)
+        sources = [*map(read_source, [program.source, *builder.further]), *map(os.fsencode, builder.flags)]
+        sources += [path.read_bytes() for path in builder.headers]
+        self.runner = Runner(program, builder.toolchain, self._baseline, inputs.data_files(program, sources))
+        linked = [path for path in inputs.linked_files(builder.flags, program.folder) if path not in builder.headers]
+        self.files = {"source": [program.source], "further source": builder.further, "header": builder.headers}
+        self.files |= {"library": linked, "stdin": [program.stdin] if program.stdin else [], "data": self.runner.read}
+        self.inputs = inputs.digests(program, builder.flags, self.files)
+        """A digest of each thing that the user gave it, by name."""
         self.hot_loops = find_loops(builder, self.runner)
         # The counts betray a change of input that neither the arguments nor the outputs show.
         self._work = digest_of(self.runner.inputs, [(each.entries, each.features["trips"]) for each in self.hot_loops])
         self._linked = digest_of(self._baseline)
+        # Only where there are any, so that other programs keep the keys under which their results are stored.
+        if beside := [*self.runner.others, *(path for path in linked if path.suffix in (".so", ".dylib"))]:
+            self._work = digest_of(self._work, beside)
         self.loops = [loop for loop in self.hot_loops if not loop.skipped][: settings.max_loops]
         """Those that are tuned."""
         if not self.loops:
@@ -73,6 +83,11 @@ class Subject:
         self.untouched: Choice = (0,) * len(self.loops)
         self._builds = {self.untouched: Build(builder.baseline.code, self._of_loops(builder.baseline.effects))}
         self._measurements = {None: Measurement(PENALTY, "does not compile"), builder.baseline.code: Measurement(0.0)}
+
+    def changed(self) -> list[str]:
+        """The names of the inputs that are no longer as they were."""
+        now = inputs.digests(self.program, self.builder.flags, self.files)
+        return [name for name, digest in self.inputs.items() if now[name] != digest]
 
     def _remember(self, kind: str, key: list[Any], work: Callable[[], Any]) -> Any:
         return self.store.remember(kind, digest_of(self.builder.rest, *key), self.program.name, work)
@@ -220,7 +235,7 @@ _alive: "weakref.WeakValueDictionary[Any, Subject]" = weakref.WeakValueDictionar
 
 def subject_of(program: Program, settings: Settings) -> Subject:
     """Environments that exist at the same time share one."""
-    key = program, settings, os.getpid(), program.source.stat().st_mtime_ns
-    if (subject := _alive.get(key)) is None:
+    key = program, settings, os.getpid()
+    if (subject := _alive.get(key)) is None or subject.changed():
         subject = _alive[key] = Subject(program, settings)
     return subject

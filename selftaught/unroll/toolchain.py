@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from pathlib import Path
@@ -23,6 +24,11 @@ _REFUSED = {
 }
 _DROPPED = re.compile(r"--?save-temps|-f(file|debug)-prefix-map=|-MM?D$")
 """These change no code, but would hide positions or leave files behind."""
+_OF_THE_MACHINE = re.compile(
+    r"^(?!.*\|).*(No space left on device|[qQ]uota exceeded|File too large|File size limit exceeded"
+    r"|LLVM ERROR: out of memory|Cannot allocate memory|memory exhausted|Killed\b).*",
+    re.MULTILINE,
+)
 # Two builds of one source must give the same code.
 _NO_CLOCK = ("-Wno-builtin-macro-redefined", '-D__DATE__="Jan  1 1970"', '-D__TIME__="00:00:00"', '-D__TIMESTAMP__=""')
 
@@ -36,6 +42,12 @@ def call(command: Sequence[str | Path], cwd: Path) -> bytes:
         ran = processes.run(command, cwd, TOOL_SECONDS)
     if ran.failure or ran.status:
         said = ran.stderr.decode(errors="replace").strip().splitlines()
+        # Taken for the candidate's fault, these would stay in the store for good.
+        if trouble := _OF_THE_MACHINE.search("\n".join([*said, ran.failure or ""])):
+            raise UserError(
+                f"{Path(command[0]).name} ran out of disk or memory: {trouble[0].strip()[:300]}. "
+                f"It writes in {tempfile.gettempdir()}; set TMPDIR for another folder."
+            )
         raise ToolError("\n".join(line[:500] for line in said[:30]) or f"{command[0]} {ran.failure or 'failed'}.")
     return ran.stdout
 
@@ -55,6 +67,16 @@ def linker_of(command: tuple[str, ...], cwd: Path) -> Sequence[str]:
 def _version_of(clang: str) -> str:
     ran = processes.run([clang, "--version"], Path("/"), TOOL_SECONDS)
     return ran.stdout.decode(errors="replace").partition("\n")[0]
+
+
+@cache
+def system_folders(clang: str, target: tuple[str, ...]) -> list[str]:
+    """Where it looks for headers when no flag says more."""
+    ran = processes.run([clang, *target, "-E", "-v", "-x", "c", os.devnull], Path("/"), TOOL_SECONDS)
+    listing = os.fsdecode(ran.stderr).partition("#include <...>")[2].partition("End of search list")[0]
+    found = {os.path.realpath(line.strip().removesuffix(" (framework directory)")) for line in listing.splitlines()[1:]}
+    own = os.pathsep.join(os.environ.get(name, "") for name in ("CPATH", "C_INCLUDE_PATH")).split(os.pathsep)
+    return [each + os.sep for each in found - set(map(os.path.realpath, filter(None, own)))]
 
 
 class Toolchain:

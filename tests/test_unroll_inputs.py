@@ -1,0 +1,93 @@
+"""A change to anything that a C program is made of or reads is noticed."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import yaml
+from c_programs import FIND, HEAD, SIMPLE, main, needs, subject
+
+from selftaught import UserError
+from selftaught.unroll.program_files import read_programs
+from selftaught.unroll.settings import Settings
+from selftaught.unroll.subject import Subject, subject_of
+
+pytestmark = needs("clang-14", "llvm-mca-14")
+SETTINGS = Settings(compiler="clang-14", reward="modelled")
+WRITES = 'fclose(fopen("table.txt", "r")); FILE *log = fopen("log.txt", "a"); fputs("x", log);'
+FILES = {
+    "a.c": '#include "own $1.h"\n' + HEAD + FIND,
+    "own $1.h": '#include "deep/inner.h"\n#include <vendored.h>\n',
+    "deep/inner.h": "#define INNER 1\n",
+    "vendor/vendored.h": "#define VENDORED 1\n",
+    "driver.c": '#include <stdio.h>\n#include "driver.h"\n' + main("find(size)", WRITES),
+    "driver.h": "extern unsigned data[]; extern volatile int size; int find(int);\n",
+    **dict.fromkeys(["stdin.txt", "whole.txt", "option.txt", "table.txt", "log.txt", "set/one.txt"], "1\n"),
+    "extra.flags": "-DEXTRA\n",
+}
+ENTRY = {"source": "a.c", "driver": "driver.c", "stdin": "stdin.txt", "args": "whole.txt --in=option.txt set"}
+ENTRY["flags"] = "-isystem vendor @extra.flags"
+
+
+def project(**entry):
+    for name, text in (FILES | {"programs.yaml": yaml.safe_dump([ENTRY | entry])}).items():
+        Path("project", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("project", name).write_text(text)
+    return read_programs("project")["train"][0]
+
+
+def test_every_input_has_a_digest_that_follows_its_content_and_not_its_place():
+    first = subject_of(program := project(), SETTINGS)
+    names = {
+        "a.c": "source",
+        "driver.c": "further source driver.c",
+        "stdin.txt": "stdin",
+        "extra.flags": "library extra.flags",
+        **{name: f"header {Path(name).name}" for name in FILES if name.endswith(".h")},
+        **{name: f"data {Path(name).name}" for name in ("whole.txt", "option.txt", "table.txt", "set/one.txt")},
+    }
+    assert first.inputs.keys() == {*names.values(), "flags", "args", "compare", "ignore", "cwd"}
+    shutil.copytree("project", "else where")
+    assert Subject(read_programs("else where")["train"][0], SETTINGS).inputs == first.inputs
+    for name, called in names.items():
+        Path("project", name).write_text(FILES[name] + "\n")
+        assert first.changed() == [called]
+        Path("project", name).write_text(FILES[name])
+    assert subject_of(program, SETTINGS) is first
+    Path("project/driver.h").write_text(FILES["driver.h"] + "\n")
+    assert subject_of(program, SETTINGS) is not first
+    other = Subject(project(flags=ENTRY["flags"] + " -DMORE", compare="stdout", ignore="x"), SETTINGS).inputs
+    assert {name for name in other if other[name] != first.inputs[name]} == {"flags", "compare", "ignore"}
+
+
+def test_the_store_measures_again_after_a_change_that_the_output_does_not_show():
+    def stored():
+        (made := Subject(program, SETTINGS)).measure((3,))
+        with closing(sqlite3.connect(made.store.path)) as database:
+            return database.execute("SELECT COUNT(*) FROM results WHERE kind = 'estimate'").fetchone()[0]
+
+    program = project()
+    assert [stored(), stored()] == [2, 2]
+    for number, name in enumerate(["option.txt", "table.txt", "deep/inner.h"], start=2):
+        Path("project", name).write_text("// 2\n")
+        assert stored() == 2 * number
+
+
+def test_a_full_disk_is_not_stored_as_a_build_that_fails(monkeypatch):
+    program = subject(SIMPLE, compiler="clang-14", reward="modelled")
+    with monkeypatch.context() as patch:
+        patch.setattr(program.builder, "object", Path("/dev/full"))
+        with pytest.raises(UserError, match="No space left on device"):
+            program.build((3,))
+    assert program.build((3,)).code
+
+
+def test_the_tuner_writes_nothing_if_a_header_is_edited_meanwhile(cli, monkeypatch):
+    project()
+    monkeypatch.chdir("project")
+    monkeypatch.setattr("selftaught.unroll.search.run", lambda *_: Path("driver.h").write_text("") or (0,))
+    result = cli("unroll", "a.c", "--driver", "driver.c", "--budget", "1e0", "--", "-Ivendor", status=2)
+    assert "header driver.h was edited" in result.err
+    assert not Path("a.tuned.c").exists()
