@@ -133,7 +133,10 @@ def test_each_file_of_a_run_is_named_when_it_is_too_large(cli, fit, size, name):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        ("best.ckpt", ["--trainer.callbacks", "{class_path: ModelCheckpoint, init_args: {monitor: val/loss, filename: best}}"]),
+        (
+            "best.ckpt",
+            ["--trainer.callbacks", "{class_path: ModelCheckpoint, init_args: {monitor: val/loss, filename: best}}"],
+        ),
         ("tfevents", ["--config", "tensorboard", "--trainer.log_every_n_steps", 1, "--trainer.val_check_interval", 99]),
     ],
 )

@@ -116,5 +116,8 @@ def _file_in(error: BaseException) -> str:
     held = [pair for frame, _ in _frames(error) for pair in frame.f_locals.items()]
     # Lightning's name for a checkpoint comes first, since it writes to a temporary file.
     paths = [value for name, value in held if name == "filepath"]
-    paths += [getattr(value, "name", None) if isinstance(value, io.IOBase) else name in _PATH_NAMES and value for name, value in held]
+    paths += [
+        getattr(value, "name", None) if isinstance(value, io.IOBase) else name in _PATH_NAMES and value
+        for name, value in held
+    ]
     return next((os.fsdecode(each) for each in paths if isinstance(each, str | bytes | os.PathLike)), "a file")
