@@ -1,6 +1,7 @@
 """Saves a run at the moments from which Lightning resumes exactly, and keeps `metrics.csv` in step with it."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,11 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, Timer
 
 from selftaught.errors import SaveError, UserError
-from selftaught.run import checkpoints, loop
+from selftaught.run import branch_loop, checkpoints, loop
+from selftaught.run.directory import METRICS, Directory
 from selftaught.run.metrics_file import MetricsFile, Row
 from selftaught.run.protocols import HasMilestones
+from selftaught.run.storable import require_storable
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +31,9 @@ class Checkpointer(Checkpoint):
     the epoch. A request to stop, from `max_time`, a signal or another callback, waits for that save.
     """
 
-    def __init__(self, metrics: MetricsFile, every_n_train_steps: int, keep: int | None) -> None:
-        self.run_dir = metrics.path.parent
-        self.folder = checkpoints.CheckpointFolder(self.run_dir)
-        self.metrics = metrics
+    def __init__(self, directory: Directory, every_n_train_steps: int, keep: int | None) -> None:
+        self.directory, self.run_dir, self.folder = directory, directory.path, directory.checkpoints
+        self.metrics = MetricsFile(directory.path / METRICS)
         self.every_n_train_steps = every_n_train_steps
         self.keep = keep
         self._restored_row: Row = {}
@@ -41,6 +43,21 @@ class Checkpointer(Checkpoint):
         self._stopped: str | None = None
         self._at_epoch_end = False
         self._muted: tuple[int, int | float] | None = None
+        self._saving: dict[str, Any] | None = None
+
+    def claim(self, trainer: Trainer) -> None:
+        if trainer.is_global_zero:
+            self.directory.claim(trainer.datamodule)  # type: ignore[attr-defined]
+            self.directory.clear(trainer.datamodule)  # type: ignore[attr-defined]
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self.claim(trainer)
+
+    def on_fit_end(self, *args: Any, **kwargs: Any) -> None:
+        self.directory.release()
+
+    on_exception = on_fit_end
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoints.check_format(checkpoint)
@@ -54,6 +71,8 @@ class Checkpointer(Checkpoint):
         checkpoint["callbacks"].pop(Timer.__qualname__, None)
         if self._at_epoch_end:
             loop.close_epoch(checkpoint)
+        if self._saving is not None:
+            self._saving = checkpoint  # to which the module has yet to add
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == 0 and self.folder.candidates():
@@ -65,13 +84,18 @@ class Checkpointer(Checkpoint):
         self._pausing = False
         data = trainer.datamodule  # type: ignore[attr-defined]
         self._milestones = data if isinstance(data, HasMilestones) else None
+        _try_state(trainer)
         if trainer.is_global_zero:
-            source = Path(trainer.ckpt_path) if trainer.ckpt_path else None
-            self.folder.rewind(trainer.global_step, source, self._milestones.MILESTONES if self._milestones else None)
-            self.metrics.rewind(self._restored_row)
+            self._rewind(trainer.global_step, Path(trainer.ckpt_path) if trainer.ckpt_path else None)
         if self._stopped:
             log.warning("The run in %s has finished. %s", self.run_dir, self._stopped)
             trainer.should_stop = True
+
+    def _rewind(self, step: int, source: Path | None) -> None:
+        """The rows that a kill leaves after a checkpoint will be written again, and any others are kept."""
+        left_course = self.folder.rewind(step, source, self._milestones.MILESTONES if self._milestones else None)
+        self.metrics.rewind(self._restored_row, keep_from=step + 1 + self.every_n_train_steps * (not left_course))
+        self.directory.set_aside_results(after=step)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         if not loop.finished(trainer):
@@ -121,9 +145,18 @@ class Checkpointer(Checkpoint):
                 self._muted = (trainer.log_every_n_steps, trainer.limit_val_batches)  # type: ignore[attr-defined]
                 trainer.log_every_n_steps = trainer.limit_val_batches = 0  # type: ignore[attr-defined]
 
-    def _save(self, trainer: Trainer, milestone: str | None) -> None:
+    def _stage(self, trainer: Trainer) -> None:
+        """State can change its types as a run goes on, and the last checkpoint that opens must not make room for it."""
+        self._saving = {}
         try:
             trainer.save_checkpoint(self.folder.staging, weights_only=False)
+        finally:
+            checkpoint, self._saving = self._saving, None
+            require_storable(checkpoint)
+
+    def _save(self, trainer: Trainer, milestone: str | None) -> None:
+        try:
+            self._stage(trainer)
             if trainer.is_global_zero:
                 self.metrics.sync()
                 self.folder.publish(trainer.global_step, self.keep, milestone)
@@ -135,3 +168,11 @@ class Checkpointer(Checkpoint):
             ) from error
         trainer.strategy.barrier()
         self._saved_step = trainer.global_step
+
+
+def _try_state(trainer: Trainer) -> None:
+    """Before any time is spent. A user's hook may need a step to have run, and the first save then checks."""
+    checkpoint: dict[str, Any] = {}
+    with suppress(AttributeError, LookupError, TypeError, ArithmeticError, RuntimeError, AssertionError):
+        checkpoint = branch_loop.state_of(trainer)
+    require_storable(checkpoint)

@@ -1,24 +1,25 @@
 """A run's directory: its checkpoints, its metrics, and a Trainer that writes to them."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
+from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from selftaught.callbacks import DivergenceGuard, Preemption, Progress, Throughput, Tracking
+from selftaught.callbacks.branching import Branching
 from selftaught.callbacks.checkpointer import Checkpointer
 from selftaught.callbacks.results import Results
 from selftaught.callbacks.settings import Settings
-from selftaught.errors import UserError, explained, require_at_least
+from selftaught.errors import UserError, require_at_least
 from selftaught.files import class_paths
-from selftaught.files.locks import Lock
-from selftaught.run import loop, trainer_arguments
-from selftaught.run.checkpoints import CheckpointFolder
-from selftaught.run.metrics_file import MetricsFile
+from selftaught.run import branches, loop, trainer_arguments
+from selftaught.run.directory import Directory
 from selftaught.strategies.base import require_supported
 
 TRAINER_DEFAULTS: dict[str, Any] = {
@@ -28,6 +29,7 @@ TRAINER_DEFAULTS: dict[str, Any] = {
     "num_sanity_val_steps": 0,
     "enable_model_summary": False,
 }
+log = logging.getLogger(__name__)
 _LISTS = ("callbacks", "logger")
 
 
@@ -51,11 +53,25 @@ class RunDirectory:
         self.path = Path(path).expanduser()
         self._every_n_train_steps = every_n_train_steps
         self._keep = keep
-        self._lock = Lock(self.path / ".lock")
+        self.directory = Directory(self.path)
 
-    def checkpoint(self) -> Path | None:
-        """The newest checkpoint that opens, or None for a new run."""
-        return CheckpointFolder(self.path).newest()
+    def checkpoint(self, branch_from: str | Path | None = None, skip_steps: str | None = None) -> Path | None:
+        """The newest checkpoint that opens, or None for a new run.
+
+        Args:
+            branch_from: A run or a checkpoint, which a new run goes on from under its own settings.
+            skip_steps: Steps whose batches the branch passes over, such as `"131-140,200"`.
+        """
+        if skip_steps is not None and branch_from is None:
+            raise UserError("skip_steps changes a run's course, so it goes with branch_from and a new directory.")
+        self.directory.require_ours()
+        if branch_from is not None and (origin := branches.Origin(self.directory, branch_from, skip_steps)).is_new:
+            if rank_zero_only.rank == 0:  # type: ignore[attr-defined]
+                self.claim()
+                self.directory.clear()
+                origin.create()
+            origin.wait()
+        return self.directory.checkpoints.newest()
 
     def trainer(self, **arguments: Any) -> Trainer:
         """A Trainer with these arguments. Its callbacks and loggers are added to the run's own.
@@ -79,19 +95,16 @@ class RunDirectory:
             callbacks.append(Progress())
         if arguments.get("enable_checkpointing") is False:
             raise UserError("A run directory always saves. Raise every_n_train_steps instead of enable_checkpointing.")
-        metrics = MetricsFile(self.path / "metrics.csv")
-        callbacks += [
-            _Claim(self),
-            Settings(self.path, {"trainer": described, "checkpoint": saving}),
-            Results(self.path / "test.json"),
-            Checkpointer(metrics, self._every_n_train_steps, self._keep),
-        ]
+        _keep_off_last(given, self.directory.checkpoints.last)
+        settings = Settings(self.path, {"trainer": described, "checkpoint": saving})
+        saver = Checkpointer(self.directory, self._every_n_train_steps, self._keep)
+        callbacks += [Branching(settings), settings, Results(self.path / "test.json", settings), saver]
         if arguments.get("default_root_dir") is not None:
             raise UserError("The run directory is the Trainer's default_root_dir; set run_dir instead.")
         arguments = TRAINER_DEFAULTS | arguments | {"default_root_dir": self.path}
         if isinstance(arguments.get("val_check_interval"), float) and arguments["check_val_every_n_epoch"] is None:
             arguments["check_val_every_n_epoch"] = 1  # Lightning takes a fraction only of an epoch
-        trainer = Trainer(callbacks=callbacks, logger=[metrics, *trackers], **arguments)
+        trainer = Trainer(callbacks=callbacks, logger=[saver.metrics, *trackers], **arguments)
         loop.require_stoppable(trainer)
         require_supported(trainer)
         if loop.trains_in_copies(trainer):
@@ -100,31 +113,18 @@ class RunDirectory:
 
     def claim(self) -> None:
         """Make the directory and hold it until `release` or the end of this process, however that comes."""
-        checkpoints = CheckpointFolder(self.path).path
-        for name in ("config.yaml", "metrics.csv"):
-            if (self.path / name).exists() and not checkpoints.is_dir():
-                raise UserError(f"{self.path} is not a run directory, and its {name} would be lost. Choose another.")
-        with explained(f"Cannot use {self.path} as a run directory"):
-            checkpoints.mkdir(parents=True, exist_ok=True)
-            if not self._lock.acquire(seconds=2):
-                raise UserError(f"Another job is training in {self.path}. Stop it, or choose another directory.")
+        self.directory.claim()
 
     def release(self) -> None:
-        self._lock.release()
+        self.directory.release()
 
 
-class _Claim(Callback):
-    def __init__(self, run: RunDirectory) -> None:
-        self.run = run
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit" and trainer.is_global_zero:
-            self.run.claim()
-
-    def on_fit_end(self, *args: Any, **kwargs: Any) -> None:
-        self.run.release()
-
-    on_exception = on_fit_end
+def _keep_off_last(callbacks: list[Callback], last: Path) -> None:
+    """A stock `last.ckpt` can come from any moment, so it must not pass for the run's."""
+    for each in callbacks:
+        if isinstance(each, ModelCheckpoint) and each.save_last and Path(each.dirpath or "") == last.parent.resolve():
+            each.CHECKPOINT_NAME_LAST = "last-of-callback"
+            log.warning("%s is the run's own, so ModelCheckpoint saves last-of-callback.ckpt.", last)
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -22,28 +22,32 @@ class Settings(Callback):
         self.run_dir = run_dir
         self.parsed: Layer | None = None
         self._arguments = arguments
-        self._current: Layer = {}
+        self.trained_with: Layer = {}
         self._before: Layer | None = None
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._before = checkpoint.get(checkpoints.HEADER, {}).get("settings")
 
+    def current(self, trainer: Trainer) -> Layer:
+        return self.parsed or self._read(settings.parts_of(trainer))
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """By now a resumed run's checkpoint has accepted the settings."""
-        parts = {"model": pl_module, "data": trainer.datamodule}  # type: ignore[attr-defined]
-        self._current = self.parsed or self._read(parts)
+        self.trained_with = self.current(trainer)
         if not trainer.is_global_zero:
             return
         if self.parsed:
             for logger in trainer.loggers:
                 logger.log_hyperparams(flatten(self.parsed))
-        elif self._before and (changes := settings.differences(self._before, self._current, parts)):
+        elif self._before and (
+            changes := settings.differences(self._before, self.trained_with, settings.parts_of(trainer))
+        ):
             log.warning("These settings have changed in the middle of the run in %s:%s", self.run_dir, changes)
-        settings.save(self._current, self.run_dir)
+        settings.save(self.trained_with, self.run_dir)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._current:
-            checkpoints.header(checkpoint)["settings"] = self._current
+        if self.trained_with:
+            checkpoints.header(checkpoint)["settings"] = self.trained_with
 
     def _read(self, parts: dict[str, Any]) -> Layer:
         seed = getattr(parts["data"], "seed", None)
@@ -51,7 +55,7 @@ class Settings(Callback):
             key: class_paths.unstored("loaders") if part is None else _describe(part) for key, part in parts.items()
         }
         current = {"seed_everything": seed if isinstance(seed, int) and 0 <= seed < 2**32 else False}
-        return settings.with_absolute_paths(current | self._arguments | described, parts)
+        return settings.as_stored(current | self._arguments | described, parts)
 
 
 def _describe(part: Any) -> Layer:

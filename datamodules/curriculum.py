@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from contextlib import suppress
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from selftaught.datamodules.experience import Experience, Once
+from selftaught.datamodules.ancestry import Ancestry
+from selftaught.datamodules.experience import CHECKPOINT_KEY, Experience, Once
 from selftaught.datamodules.feedback import how_to_feed_back, one_loss_each
 from selftaught.errors import UserError, listed, require_at_least
 from selftaught.files.storage import write_atomically
@@ -19,10 +21,16 @@ from selftaught.language.holdout import Holdout
 from selftaught.language.library import STANDARD_LIBRARY
 from selftaught.language.replay import ParetoReplay
 from selftaught.language.streams import Streams
-from selftaught.language.tokenizer import Tokenizer, load_tokenizer, require_same_tokenizer, saved_tokenizer
+from selftaught.language.tokenizer import (
+    Tokenizer,
+    load_tokenizer,
+    require_same_tokenizer,
+    saved_tokenizer,
+    tokenizer_from_files,
+)
 from selftaught.language.tokenizer_training import MIN_VOCAB_SIZE, TRAINERS
 from selftaught.machine.console import printable
-from selftaught.run import loop
+from selftaught.run import checkpoints, loop
 from selftaught.run.exhibits import Exhibit, Table
 from selftaught.sampling import LearningProgress, Sampler
 from selftaught.sampling.base import Topic
@@ -52,7 +60,7 @@ class Curriculum(Experience):
         test_fraction: The share of each topic held out for `test`.
         validation_tokens: The most tokens of each topic that a validation scores. Null scores all.
         test_tokens: The most tokens of each topic that `test` scores. Null scores all.
-        accept_changes: Resume although the library's text has changed. The run then differs from an uninterrupted one.
+        accept_changes: Resume, this once, although the library's text has changed.
         prompt: The text that `predict` continues. Empty starts a new document.
     """
 
@@ -61,7 +69,12 @@ class Curriculum(Experience):
     """Settings that may differ when a run resumes. The library may move, because its text is compared."""
     PATHS = ("corpus", "tokenizer", "sampler.start_from")
     """Settings that a run's config stores as absolute paths, where they name something on disk."""
+    INHERITED = ("tokenizer", "vocab_size", "retrain_tokenizer")
+    """Settings that a branch cannot change."""
+    RUN_FILES = ("tokenizer", "skipped.txt")
+    """What it writes in a run directory."""
     LATE_METRICS = ("topic_loss/",)
+    _BATCH_SIZES = ("batch_size", "context")
 
     tokenizer: Tokenizer
 
@@ -120,7 +133,7 @@ class Curriculum(Experience):
         """Read and tokenise whatever the cache lacks."""
         trainer = self.attached
         resuming = self.has_checkpoint and not hasattr(self, "tokenizer")
-        if resuming and self.run_dir and (kept := saved_tokenizer(self.run_dir / "tokenizer")):
+        if resuming and self.run_dir and (kept := _tokenizer_of(self.run_dir)):
             self.tokenizer = kept
         if self.streams or (trainer.state.fn == "predict" and hasattr(self, "tokenizer")):
             return
@@ -139,9 +152,19 @@ class Curriculum(Experience):
         self._steering.start(offered, self.context, not self.has_checkpoint, trainer.is_global_zero)
         self.streams = {topic.name: streams for topic, streams in topics}
         self._fingerprints = {topic.name: topic.fingerprint for topic, _ in topics}
+        self._ancestry = Ancestry([topic for topic, _ in topics], self.holdout)
+        if not self.has_checkpoint and (start := getattr(trainer.lightning_module, "init_from", None)):
+            with suppress(UserError):  # what the module cannot start from is for it to say
+                self._trace(checkpoints.load(checkpoints.locate(start)).get(CHECKPOINT_KEY, {}).get("shared", {}))
         self._windows = np.zeros(len(topics), np.int64)
         if trainer.is_global_zero:
             self._report(corpus.root, notes)
+
+    def _trace(self, state: dict[str, Any]) -> None:
+        if "library" in state:
+            self._ancestry.load(state)
+            if self.attached.is_global_zero:
+                self._ancestry.report()
 
     def _choose_tokenizer(self, corpus: Corpus) -> Tokenizer:
         module = self.attached.lightning_module
@@ -178,7 +201,7 @@ class Curriculum(Experience):
         if stage == "fit" and not self._held_out("validation", None):
             self.skip_validation()
         if stage == "fit" and self.run_dir and self.attached.is_global_zero:
-            if not self.has_checkpoint:
+            if not self.has_checkpoint or not (self.run_dir / "tokenizer").exists():
                 self.tokenizer.save(self.run_dir / "tokenizer")
             if self._notes:
                 write_atomically(self.run_dir / "skipped.txt", "".join(f"{printable(note)}\n" for note in self._notes))
@@ -189,7 +212,7 @@ class Curriculum(Experience):
 
     @property
     def consumed(self) -> dict[str, int]:
-        return {"tokens": self.cursor * self.attached.world_size * self.batch_size * self.context}
+        return {"tokens": self._handed_out}
 
     # Training
 
@@ -301,39 +324,52 @@ class Curriculum(Experience):
 
     # State
 
+    def inputs(self) -> dict[str, str]:
+        return {f"topic {name}": fingerprint for name, fingerprint in self._fingerprints.items()}
+
     def shared_state(self) -> dict[str, Any]:
         return {
             "library": self._fingerprints,
             "holdout": astuple(self.holdout),
+            **self._ancestry.state(),
             **self._steering.state(),
             "windows": self.sampler.by_name(self._windows),
             "recent_losses": list(self._recent_losses),
             "probed_tokens": self._probed_tokens,
         }
 
-    def _changed_topics(self, state: dict[str, Any]) -> str:
-        return listed(sorted({name for name, _ in state["library"].items() ^ self._fingerprints.items()}))
+    def _changed_inputs(self, state: dict[str, Any]) -> list[str]:
+        return sorted({name for name, _ in state["library"].items() ^ self._fingerprints.items()})
 
     def check_shared_state(self, state: dict[str, Any]) -> None:
+        if not self.streams or "library" not in state:
+            return
         known = state["library"].keys() & self.streams.keys()
-        if known and tuple(state["holdout"]) != astuple(self.holdout):
+        if known and tuple(state["holdout"]) != astuple(self.holdout) and self._branch is None:
             raise UserError(
                 "The run held out validation_fraction {} and test_fraction {}. ".format(*state["holdout"])
                 + "Other values would mix held-out text with training text."
             )
-        if known and self.attached.state.fn != "fit" and (changed := self._changed_topics(state)):
+        if known and self.attached.state.fn != "fit" and (changed := self._changed_inputs(state)):
             log.warning(
-                "These topics have changed since training, so their scores may cover trained text: %s.", changed
+                "These topics have changed since training, so their scores may cover trained text: %s.", listed(changed)
             )
+        self._trace(state)
 
     def load_shared_state(self, state: dict[str, Any]) -> None:
-        if (changed := self._changed_topics(state)) and not self.accept_changes:
-            raise UserError(
-                f"These topics have changed since the checkpoint: {changed}. Restore them, go on regardless with "
-                "--data.accept_changes true, or start a new run with --model.init_from."
+        changed = self._sampler_changes()
+        if self._branch and self._steering.probes:
+            changed += [name for name in ("context", "validation_fraction") if self._alters(f"data.{name}")]
+            changed += ["corpus"] * any(
+                name in state["library"] and name in self.streams for name in self._changed_inputs(state)
             )
-        self._steering.load(state)
+        self._steering.load(state, changed)
         self._windows = self.sampler.in_order(state["windows"], 0)
+        if (before := self._was("data.context", self.context)) != self.context:
+            self._windows, self.sampler.rows = (
+                each * before // self.context for each in (self._windows, self.sampler.rows)
+            )
+            self._note("With another context the text is cut and shuffled anew, and any replay buffer starts empty.")
         self._recent_losses = deque(state["recent_losses"], maxlen=self._recent_losses.maxlen)
         self._probed_tokens = state["probed_tokens"]
 
@@ -341,5 +377,13 @@ class Curriculum(Experience):
         return {"replay": self.replay.state_dict()} if self.replay else {}
 
     def load_rank_state(self, state: dict[str, Any]) -> None:
-        if self.replay and "replay" in state:
+        if self.replay and "replay" in state and not self._alters("data.context"):
             self.replay.load_state_dict(state["replay"])
+
+
+def _tokenizer_of(run_dir: Path) -> Tokenizer | None:
+    """A run's own. A branch, or a copy of a run, may hold it in its checkpoint alone."""
+    if kept := saved_tokenizer(run_dir / "tokenizer"):
+        return kept
+    files = checkpoints.load(checkpoints.locate(run_dir)).get("language", {}).get("tokenizer")
+    return tokenizer_from_files(files) if files else None

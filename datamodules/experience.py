@@ -1,6 +1,7 @@
 """The base of every DataModule whose data depends on the model."""
 
 import logging
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -12,10 +13,11 @@ import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, Checkpoint, LearningRateFinder
 
-from selftaught.errors import UserError, require_at_least
+from selftaught.errors import UserError, listed, require_at_least
 from selftaught.files.class_paths import Recorded
 from selftaught.machine import cpu
-from selftaught.run import checkpoints, loop
+from selftaught.run import branches, checkpoints, loop
+from selftaught.run.branches import Branch
 from selftaught.run.monitors import Monitors
 from selftaught.run.protocols import KeepsRun, ShowsActivity
 
@@ -41,6 +43,14 @@ class Experience(Recorded, LightningDataModule, ABC):
     Args:
         total_steps: Optimiser steps in the whole run, which is also the horizon of schedules. Null never ends.
     """
+
+    BUDGET = "total_steps"
+    """The setting that ends the run."""
+    _BATCH_SIZES: tuple[str, ...] = ()
+    """The settings whose product is what a batch adds to `_handed_out`."""
+    _carried = 0
+    _branch: Branch | None = None
+    """Set while the checkpoint that the run branches from is loaded."""
 
     def __init__(self, total_steps: int | None = None) -> None:
         super().__init__()
@@ -74,6 +84,41 @@ class Experience(Recorded, LightningDataModule, ABC):
 
     def load_rank_state(self, state: dict[str, Any]) -> None:
         """Restore what `rank_state` returned on this rank. Skipped if the number of ranks has changed."""
+
+    def inputs(self) -> dict[str, str]:
+        """A digest of each input that the current stage reads, by its name. A resumed run must find the same."""
+        return {}
+
+    def _was(self, key: str, now: Any) -> Any:
+        return self._branch.was(key, now) if self._branch else now
+
+    def _alters(self, *keys: str) -> bool:
+        return self._branch is not None and self._branch.alters(*keys)
+
+    def _sampler_changes(self) -> list[str]:
+        keys = self._branch.changes if self._branch else ()
+        return [key.removeprefix("data.") for key in keys if f"{key}.".startswith("data.sampler.")]
+
+    def _note(self, message: str) -> None:
+        if self.attached.is_global_zero:
+            log.warning("%s", message)
+
+    def _admit(self, changed: str) -> None:
+        """Inputs have changed since the checkpoint, which takes a branch or the user's consent."""
+        acceptable = hasattr(self, "accept_changes")
+        if self._branch is None and not getattr(self, "accept_changes", False):
+            regardless = ", go on regardless with --data.accept_changes true," * acceptable
+            raise UserError(
+                f"These inputs have changed since the checkpoint: {changed}. "
+                f"Restore them{regardless} or branch the run with --branch_from."
+            )
+        self._note(f"Going on with these inputs changed: {changed}.")
+
+    @property
+    def _handed_out(self) -> int:
+        """Over all ranks, and over whatever sizes the run has had."""
+        sizes = (getattr(self, name) for name in self._BATCH_SIZES)
+        return self._carried + self.cursor * self.attached.world_size * math.prod(sizes)
 
     @property
     def attached(self) -> Trainer:
@@ -120,6 +165,8 @@ class Experience(Recorded, LightningDataModule, ABC):
         if self.cursor == 0:
             self.seed = trainer.strategy.broadcast(int(os.environ.get("PL_GLOBAL_SEED", torch.initial_seed())))
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        for keeper in (each for each in callbacks if stage == "fit" and isinstance(each, KeepsRun)):
+            keeper.claim(trainer)  # before a subclass writes to the directory
         if not any(isinstance(callback, self._own_callback()) for callback in callbacks):
             callbacks[:] = [self._own_callback()(), *(each for each in callbacks if not isinstance(each, FixedKey))]
         if not any(isinstance(callback, Monitors) for callback in callbacks):
@@ -169,13 +216,28 @@ class Experience(Recorded, LightningDataModule, ABC):
     def state_dict(self) -> dict[str, Any]:
         # Lightning calls this on every rank, and keeps only the first rank's answer.
         ranks = loop.gather_objects(self.attached, self.rank_state())
-        return {"seed": self.seed, "cursor": self.cursor, "shared": self.shared_state(), "ranks": ranks}
+        own = {"seed": self.seed, "cursor": self.cursor, "carried": self._carried, "inputs": self.inputs()}
+        return own | {"shared": self.shared_state(), "ranks": ranks}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         trainer = self.attached
-        self.seed, self.cursor = state_dict["seed"], state_dict["cursor"]
+        ranks, cursor, accumulated = state_dict["ranks"], state_dict["cursor"], trainer.accumulate_grad_batches
+        if self._alters("seed_everything"):
+            self._note("With another seed, the data is shuffled anew.")
+        else:
+            self.seed = state_dict["seed"]
+        self.cursor, self._carried = (
+            cursor * accumulated // self._was("trainer.accumulate_grad_batches", accumulated),
+            0,
+        )
+        sizes = (self._was(f"data.{name}", getattr(self, name)) for name in self._BATCH_SIZES)
+        self._carried = state_dict.get("carried", 0) + cursor * len(ranks) * math.prod(sizes) - self._handed_out
         self.load_shared_state(state_dict["shared"])
-        ranks = state_dict["ranks"]
+        before, now = state_dict.get("inputs", {}), self.inputs() if trainer.state.fn == "fit" else {}
+        if changed := self._changed_inputs(state_dict["shared"]) or [
+            name for name in now if before.get(name, now[name]) != now[name]
+        ]:
+            self._admit(listed(changed))
         if len(ranks) == trainer.world_size:
             self.load_rank_state(ranks[trainer.global_rank])
         elif trainer.is_global_zero:
@@ -185,6 +247,10 @@ class Experience(Recorded, LightningDataModule, ABC):
                 "Per-rank state that starts afresh: %s.",
                 *(len(ranks), trainer.world_size, restarted),
             )
+
+    def _changed_inputs(self, state: dict[str, Any]) -> list[str]:
+        """Those that the shared state itself shows, as it did before checkpoints held `inputs`."""
+        return []
 
     def _seed_batch(self) -> np.random.Generator:
         trainer = self.attached
@@ -250,9 +316,13 @@ class FixedKey(Callback):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoints.check_format(checkpoint)
         data = trainer.datamodule  # type: ignore[attr-defined]
-        if isinstance(data, Experience) and CHECKPOINT_KEY in checkpoint:
+        if not isinstance(data, Experience):
+            return
+        data._branch = branches.at(trainer, checkpoint)
+        if CHECKPOINT_KEY in checkpoint:
             data.check_shared_state(checkpoint[CHECKPOINT_KEY]["shared"])
-        if trainer.state.fn == "fit" and isinstance(data, Experience):
+        if trainer.state.fn == "fit":
             if CHECKPOINT_KEY not in checkpoint:
                 raise UserError(f"The checkpoint holds no state for {type(data).__name__}, so it cannot be resumed.")
             data.load_state_dict(checkpoint[CHECKPOINT_KEY])
+        data._branch = None

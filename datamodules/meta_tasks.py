@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from selftaught.datamodules.digests import NamedFiles
 from selftaught.datamodules.experience import Experience, Once
-from selftaught.errors import UserError, did_you_mean, require_at_least
+from selftaught.errors import UserError, did_you_mean, listed, require_at_least
 from selftaught.rl.collector import tensors_of
 from selftaught.rl.environments import InProcess, View
 from selftaught.rl.evaluation import TEST_SEED, VALIDATION_SEED, play_episodes
@@ -80,6 +81,9 @@ class MetaTasks(Experience):
         """Begins the names of returns."""
         self.env_steps = 0
         self._trained_on: list[str] = []
+        self._earlier_tasks: list[str] = []
+        """Those of the runs that this one branches from."""
+        self._files = NamedFiles()
         self._step_results: list[tuple[int, str, list[float]]] = []
 
     # Tasks
@@ -113,6 +117,8 @@ class MetaTasks(Experience):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
+        tasks = self.tasks_of(_SPLITS[stage]).values()
+        self._files = NamedFiles([(task.kwargs, task.wrappers) for task in tasks])
         self._require_spaces(_SPLITS[stage])
         if stage == "fit":
             self.validate_only_on_request()
@@ -126,7 +132,13 @@ class MetaTasks(Experience):
             raise UserError(
                 f"The {split} tasks are not held out: this run trains on {', '.join(seen[:5])}. Name others."
             )
+        if self.attached.state.fn != "fit":
+            self._note_earlier(tasks)
         return tasks
+
+    def _note_earlier(self, tasks: dict[str, EnvRecipe]) -> None:
+        if seen := [name for name, task in tasks.items() if self.fingerprint(task) in self._earlier_tasks]:
+            self._note(f"This run's parent was trained on the held-out {listed(seen)}, so their scores are too good.")
 
     @property
     def _learner(self) -> Adapter:
@@ -236,16 +248,21 @@ class MetaTasks(Experience):
 
     # State
 
+    def inputs(self) -> dict[str, str]:
+        return self._files.digests()
+
     def shared_state(self) -> dict[str, Any]:
-        return {"env_steps": self.env_steps, "tasks": self._trained_on}
+        return {"env_steps": self.env_steps, "tasks": self._trained_on, "earlier_tasks": self._earlier_tasks}
+
+    def _changed_inputs(self, state: dict[str, Any]) -> list[str]:
+        return ["the training tasks"] * (state["tasks"] != self._trained_on)
 
     def check_shared_state(self, state: dict[str, Any]) -> None:
-        if self.attached.state.fn == "fit" and state["tasks"] != self._trained_on:
-            raise UserError(
-                "The training tasks have changed since the run began. Restore them, or start a new run directory "
-                "(--model.init_from keeps the weights)."
-            )
-        self._trained_on = state["tasks"]
+        if self.attached.state.fn != "fit":
+            self._trained_on = state["tasks"]
+        self._earlier_tasks = sorted({*state.get("earlier_tasks", []), *state["tasks"]} - {*self._trained_on})
+        if self._branch is not None:
+            self._note_earlier(self._tasks["validation"] | self._tasks["test"])
 
     def load_shared_state(self, state: dict[str, Any]) -> None:
         self.env_steps = state["env_steps"]

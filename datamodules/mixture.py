@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch.utils.data import ConcatDataset, DataLoader, Dataset
 
+from selftaught.datamodules import digests
 from selftaught.datamodules.batch_workers import leave_signals_to_the_trainer, made_by_workers
 from selftaught.datamodules.experience import Experience, FixedKey
 from selftaught.datamodules.feedback import how_to_feed_back, one_loss_each
@@ -62,11 +63,13 @@ class Mixture(Experience):
         num_workers: Processes that load batches, for each rank. 0 loads them in the rank's own.
         batches_ahead: How far ahead batches are chosen, and so how late feedback acts. Null is 0 without workers, and
             otherwise 8, or one for each worker if that is more. A resumed run keeps the number that it began with.
+        accept_changes: Resume, this once, although the examples in a data set have changed.
     """
 
-    CHANGEABLE = ("num_workers", "test")
+    CHANGEABLE = ("num_workers", "test", "accept_changes")
     """Settings that may differ when a run resumes."""
     LATE_METRICS = ("topic_loss/",)
+    _BATCH_SIZES = ("batch_size",)
 
     def __init__(
         self,
@@ -79,6 +82,7 @@ class Mixture(Experience):
         collate_fn: Callable[[list[Any]], Any] | None = None,
         num_workers: int = 0,
         batches_ahead: int | None = None,
+        accept_changes: bool = False,
     ) -> None:
         super().__init__(total_steps)
         require_at_least(1, batch_size=batch_size)
@@ -95,6 +99,8 @@ class Mixture(Experience):
         self.collate_fn = collate_fn
         self.num_workers = num_workers
         self.batches_ahead = batches_ahead
+        self.accept_changes = accept_changes
+        self._digests: dict[str, dict[str, str]] = {}
         class_paths.forget_lists(self, [train, val, test])  # of examples, which are data and no setting
         self._batches = Batches(self.train, collate_fn)
         self._probe = Probe(self.val, collate_fn, batch_size)
@@ -105,6 +111,7 @@ class Mixture(Experience):
         """The current step's, by their batch's place in it."""
         self._rng = np.random.default_rng(0)
         self._probed = 0
+        self._trained_on: list[str] = []
         self._started = False
         self._while_configuring = ExitStack()
         self._from_workers: Iterator[Any] | None = None
@@ -143,6 +150,7 @@ class Mixture(Experience):
             topics = [Topic(name, 1, len(source)) for name, source in self.train.items()]
             self._steering.start(topics, 1, not self.has_checkpoint, trainer.is_global_zero)
             self._started = True
+            self.inputs()
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -171,7 +179,7 @@ class Mixture(Experience):
 
     @property
     def consumed(self) -> dict[str, int]:
-        return {"examples": self.cursor * self.attached.world_size * self.batch_size}
+        return {"examples": self._handed_out}
 
     # Training
 
@@ -297,6 +305,17 @@ class Mixture(Experience):
 
     # State
 
+    def inputs(self) -> dict[str, str]:
+        parts = ("train", "val") if self.attached.state.fn == "fit" else ("test",)
+        return {f"{part}[{name!r}]": digest for part in parts for name, digest in self._digests_of(part).items()}
+
+    def _digests_of(self, part: str) -> dict[str, str]:
+        """Taken once, since a data set may fill a cache as it is read."""
+        if part not in self._digests:
+            found = {name: digests.of_dataset(source) for name, source in getattr(self, part).items()}
+            self._digests[part] = {name: digest for name, digest in found.items() if digest}
+        return self._digests[part]
+
     def _sizes(self) -> list[tuple[str, int]]:
         return list(zip(self.train, self._shuffles.sizes, strict=True))
 
@@ -305,6 +324,7 @@ class Mixture(Experience):
             return {}
         return {
             "sources": self._sizes(),
+            "trained_on": sorted({*self._trained_on, *self._digests_of("train").values()}),
             "drawn": list(self._shuffles.drawn),
             "batches_ahead": self.batches_ahead,
             "plans": {step: tuple(plan) for step, plan in self._plans.items() if step >= self.step},
@@ -313,26 +333,40 @@ class Mixture(Experience):
             **self._steering.state(),
         }
 
+    def check_shared_state(self, state: dict[str, Any]) -> None:
+        self._trained_on = state.get("trained_on", [])
+        if self._branch is not None or self.attached.state.fn == "test":
+            held_out = [(part, *each) for part in ("val", "test") for each in self._digests_of(part).items()]
+            if seen := [f"{part}[{name!r}]" for part, name, digest in held_out if digest in self._trained_on]:
+                self._note(f"These weights, or their parent, were trained on the held-out {listed(seen)}.")
+
     def load_shared_state(self, state: dict[str, Any]) -> None:
         if not self._started:  # Lightning offers the state to `test` too
             return
-        if (saved := state.get("sources", [])) != self._sizes():
+        saved = state.get("sources", [])
+        if saved != self._sizes():
             before, now = (listed(f"{name} ({size})" for name, size in each) for each in (saved, self._sizes()))
-            raise UserError(
-                f"The checkpoint was trained on {before or 'another DataModule'}, and train now has {now}. "
-                "Restore their names, order and lengths, or start a new run."
-            )
-        self._steering.load(state)
-        self._probed, self._losses, self._from_workers = state["probed"], {}, None
-        self.batches_ahead, self._plans = state["batches_ahead"], {}
+            found = f"The checkpoint was trained on {before or 'another DataModule'}, and train now has {now}."
+            if self._branch is None or not saved:
+                raise UserError(f"{found} Restore their names, order and lengths, or branch the run.")
+            self._note(found)
+        changed = self._sampler_changes() + ["val"] * (self._alters("data.val") and self._steering.probes)
+        self._steering.load(state, changed)
+        self._probed, self._losses, self._from_workers, self._plans = state["probed"], {}, None, {}
+        if not self._alters("data.batches_ahead", "data.num_workers"):
+            self.batches_ahead = state["batches_ahead"]
+        alike = (
+            saved == self._sizes() and state["step"] == self.step and not (changed or self._alters("seed_everything"))
+        )
         drawn = list(state["drawn"])
         for step, plan in ((step, _Plan(*plan)) for step, plan in state["plans"].items()):
-            if len(plan.sources) == self._rows_in_step and state["step"] == self.step:
+            if alike and len(plan.sources) == self._rows_in_step:
                 self._plans[step] = plan
-            else:  # steps have another size now, so its examples go back
+            else:  # it would be chosen otherwise now, so its examples go back
                 for source in plan.sources:
                     drawn[source] -= 1
-        self._shuffles.rewind(drawn)
+        by_name = {name: count for (name, _), count in zip(saved, drawn, strict=True)}
+        self._shuffles.rewind([by_name.get(name, 0) for name in self.train])
         if self.batches_ahead < self.num_workers and self.attached.is_global_zero:
             log.warning(
                 "The run began with batches_ahead %d, so it uses that many workers and not %d.",

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from selftaught.datamodules.digests import NamedFiles
 from selftaught.datamodules.experience import Experience, Once
 from selftaught.errors import UserError, require_at_least, require_fraction
 from selftaught.rl.collector import Collector, tensors_of
@@ -55,7 +56,7 @@ class Rollouts(Experience):
         record_to: The GIF that `predict` writes. Null is `episode.gif` in the run directory.
     """
 
-    BATCH = Minibatch
+    BATCH, BUDGET, RUN_FILES = Minibatch, "total_env_steps", ("episodes/*.gif",)
     LATE_METRICS = ("rollout/return_mean", "rollout/length_mean", "rollout/explained_variance")
     CHANGEABLE = ("workers", "eval_episodes", "eval_max_steps", "record_steps", "record_to")
 
@@ -123,6 +124,7 @@ class Rollouts(Experience):
     def prepare_data(self) -> None:
         """Make one environment, to learn its spaces and to fail early."""
         if not hasattr(self, "action_space"):
+            self._files = NamedFiles(self.recipe.kwargs, self.recipe.wrappers)
             with self.recipe.make() as env:
                 require_supported(env.observation_space, env.action_space, self.recipe.id)
                 self.observation_space, self.action_space = env.observation_space, env.action_space
@@ -197,7 +199,7 @@ class Rollouts(Experience):
     def _steps_left(self) -> int:
         if self.total_env_steps is None:
             return self.rollout_steps
-        return (self.total_env_steps - self.env_steps) // self._all_envs
+        return max(0, self.total_env_steps - self.env_steps) // self._all_envs
 
     @property
     def between_rollouts(self) -> bool:
@@ -258,9 +260,12 @@ class Rollouts(Experience):
         self.budget_spent = self.progress or 0.0
         self.env_steps += steps * self._all_envs
         self._rollouts, self._served = self._rollouts + 1, 0
-        # A whole number of optimiser steps, so that the next rollout begins at one.
-        per_step = self.minibatch_size * trainer.accumulate_grad_batches
-        self._minibatches = -(-steps * self.num_envs // per_step) * trainer.accumulate_grad_batches
+        self._minibatches = self._minibatches_in(steps)
+
+    def _minibatches_in(self, steps: int) -> int:
+        """A whole number of optimiser steps, so that the next rollout begins at one."""
+        accumulated = self.attached.accumulate_grad_batches
+        return -(-steps * self.num_envs // (self.minibatch_size * accumulated)) * accumulated
 
     def feed_back(self, approx_kl: torch.Tensor | None) -> None:
         trainer = self.attached
@@ -324,6 +329,9 @@ class Rollouts(Experience):
 
     # State
 
+    def inputs(self) -> dict[str, str]:
+        return self._files.digests()
+
     def shared_state(self) -> dict[str, Any]:
         moments = self._collector.return_moments if self._collector else self._return_moments
         return {
@@ -337,6 +345,12 @@ class Rollouts(Experience):
 
     def load_shared_state(self, state: dict[str, Any]) -> None:
         self.env_steps, self.budget_spent, self._rollouts = state["env_steps"], state["budget_spent"], state["rollouts"]
+        if (before := self._was("data.total_env_steps", self.total_env_steps)) != self.total_env_steps:
+            self.budget_spent = (
+                self.budget_spent * before / self.total_env_steps
+                if before and self.total_env_steps
+                else self.progress or 0.0
+            )
         self._statistics, self.info_means = state["statistics"], state["info_means"]
         self.collector.return_moments = Moments(*restored(state["return_moments"]))
         self._restart_episodes()
@@ -346,10 +360,19 @@ class Rollouts(Experience):
         return {"episodes": self._collector.state_dict() if self._collector else self._episodes, "rollout": rollout}
 
     def load_rank_state(self, state: dict[str, Any]) -> None:
+        if self._alters("data.env", "data.env_kwargs", "data.wrappers", "data.num_envs"):
+            self._note("With other environments, the episodes and the rollout that were under way are dropped.")
+            return
         rollout = state["rollout"]
         self._data = rollout["data"] and Minibatch(*rollout["data"])
         self._minibatches, self._served = rollout["minibatches"], rollout["served"]
-        if state["episodes"]:
+        if self._minibatches and self._alters("data.minibatch_size", "data.epochs", "trainer.accumulate_grad_batches"):
+            passes, epochs = -(-self._served // self._minibatches), self._was("data.epochs", self.epochs)
+            self._minibatches = self._minibatches_in(self.rollout_steps)
+            self._served = self._minibatches * (self.epochs if passes == epochs else min(passes, self.epochs))
+        if self._alters("data.vector") and self.recipe.is_batched():
+            self._note("With another kind of vector environment, the episodes that were under way start again.")
+        elif state["episodes"]:
             self.collector.load_state_dict(state["episodes"])
         elif self.attached.is_global_zero:
             log.warning(

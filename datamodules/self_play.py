@@ -73,7 +73,8 @@ class SelfPlay(Experience):
         debug: Print every prompt and answer.
     """
 
-    BATCH, MILESTONES = AnswerBatch, "round-*.ckpt"
+    BATCH, BUDGET, MILESTONES = AnswerBatch, "rounds", "round-*.ckpt"
+    RUN_FILES = ("rounds", f"checkpoints/{MILESTONES}")
     LATE_METRICS = ("round/", "rollout/")  # a round or a rollout may lack a type of task
     CHANGEABLE = (
         *("problems", "tasks_from"),  # these may move; the checkpoint knows what they must hold
@@ -242,7 +243,7 @@ class SelfPlay(Experience):
 
     @property
     def finished(self) -> bool:
-        return self._between_rounds and self._round.number == self.rounds
+        return self._between_rounds and self._round.number >= self.rounds
 
     @property
     def milestone(self) -> str | None:
@@ -346,6 +347,13 @@ class SelfPlay(Experience):
 
     # State. Every rank holds all of it, so the number of ranks may change.
 
+    def inputs(self) -> dict[str, str]:
+        """Hidden tests count only where they are scored."""
+        return {"problems": self._digest if self.attached.state.fn == "fit" else _digest(repr(self._entries))}
+
+    def _changed_inputs(self, state: dict[str, Any]) -> list[str]:
+        return [f"the tasks in {self.tasks_from or self.problems}"] * (state["digest"] != self._digest)
+
     def shared_state(self) -> dict[str, Any]:
         rollout = {"groups": [tuple(group) for group in self._groups], "steps": self._steps, "served": self._served}
         return {
@@ -358,17 +366,21 @@ class SelfPlay(Experience):
     def check_shared_state(self, state: dict[str, Any]) -> None:
         if "trained_on" not in state:
             raise UserError("The checkpoint was not saved with SelfPlay.")
-        if self.attached.state.fn == "fit" and state["digest"] != self._digest:
-            raise UserError(
-                f"The tasks in {self.tasks_from or self.problems} are not those that the run began with. Restore "
-                "them, or start a new run directory (--model.init_from keeps the weights)."
-            )
-        self._trained_on = state["trained_on"]
+        own = self._trained_on if self.attached.state.fn == "fit" else []
+        self._trained_on = list(dict.fromkeys([*state["trained_on"], *own]))
 
     def load_shared_state(self, state: dict[str, Any]) -> None:
         rollout = state["rollout"]
         self._round, self._groups = Round.from_state(state["round"]), [Group(*each) for each in rollout["groups"]]
         self._steps, self._served = rollout["steps"], rollout["served"]
+        accumulated = self.attached.accumulate_grad_batches
+        self._served = self._served * accumulated // self._was("trainer.accumulate_grad_batches", accumulated)
+        full = self._steps * self.epochs * accumulated
+        was_over = self._served == self._steps * self._was("data.epochs", self.epochs) * accumulated
+        # Answers that were sampled at another temperature would be off-policy.
+        self._served = full if was_over or self._alters("data.temperature") else min(self._served, full)
+        if self._branch and self._branch.alters("data") and self._round.rollouts_left:
+            self._note(f"Round {self._round.number} keeps its tasks, and the size of its rollouts.")
 
 
 def _fingerprint(seen: Problem | Task) -> str:

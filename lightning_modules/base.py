@@ -1,5 +1,8 @@
 """What every LightningModule here does besides its loss: it meets its DataModule, builds, logs, saves and loads."""
 
+import hashlib
+import json
+import logging
 import warnings
 from pathlib import Path
 from typing import IO, Any, ClassVar, Self
@@ -8,12 +11,15 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from selftaught.errors import UserError
+from selftaught.errors import UserError, listed
 from selftaught.files import class_paths
 from selftaught.files.class_paths import Recorded
-from selftaught.run import checkpoints, loop, settings
+from selftaught.run import branches, checkpoints, loop, settings
 from selftaught.strategies import shards
 from selftaught.strategies.base import require_supported
+
+log = logging.getLogger(__name__)
+_NOT_OF_THE_MODEL = ("transformers_version", "architectures", "dtype", "torch_dtype", "use_cache")
 
 
 class Learner(Recorded, LightningModule):
@@ -32,6 +38,9 @@ class Learner(Recorded, LightningModule):
     """Settings that may differ when a run resumes."""
     PATHS: ClassVar[tuple[str, ...]] = ("init_from",)
     """Settings that a run's config stores as absolute paths, where they name something on disk."""
+
+    INHERITED: ClassVar[tuple[str, ...]] = ("init_from",)
+    """Settings that a branch cannot change."""
 
     architecture: Any
 
@@ -135,6 +144,24 @@ class Learner(Recorded, LightningModule):
                     f"would compute something else. Use the settings that it was trained with."
                 )
 
+    def _pretrained_files(self) -> dict[str, Any]:
+        """What a pretrained model's folder decides, besides the weights that a checkpoint holds."""
+        configs = (each.config for each in self.modules() if hasattr(getattr(each, "config", None), "to_diff_dict"))
+        entries = next((config.to_dict().items() for config in configs), ())  # type: ignore[union-attr, operator]
+        return {key: value for key, value in entries if not key.startswith("_") and key not in _NOT_OF_THE_MODEL}
+
+    def _file_digests(self) -> dict[str, str]:
+        texts = {key: json.dumps(value, sort_keys=True, default=str) for key, value in self._pretrained_files().items()}
+        return {key: hashlib.sha256(text.encode()).hexdigest()[:8] for key, text in texts.items()}
+
+    def _require_files(self, before: dict[str, str]) -> None:
+        now = self._file_digests() if before else {}
+        if changed := listed(key for key in now if before.get(key, now[key]) != now[key]):
+            message = f"The pretrained model's files are not those that the checkpoint was trained with: {changed}."
+            if self._trainer is not None and self.trainer.state.fn == "fit":
+                raise UserError(f"{message} Restore them, or start a new run with --model.init_from.")
+            log.warning("%s", message)
+
     # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -142,18 +169,23 @@ class Learner(Recorded, LightningModule):
         described = class_paths.describe_arguments(checkpoint.pop(self.CHECKPOINT_HYPER_PARAMS_KEY, {}))
         arguments = {name: value for name, value in described.items() if not name.startswith("_")}
         checkpoints.header(checkpoint, self).update(design={self.DESIGN: self._design()}, hyper_parameters=arguments)
+        checkpoints.header(checkpoint)["model_files"] = self._file_digests()
         # LightningCLI lets what is under Lightning's key overrule its flags, and can parse it in one of its modes only.
         if self.hparams_initial:  # a subclass has asked for that, with `save_hyperparameters`
             checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = {name: described[name] for name in self.hparams_initial}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoints.section(checkpoint, self.CHECKPOINT_KEY, type(self).__name__)
-        design = checkpoint.get(checkpoints.HEADER, {}).get("design", {}).get(self.DESIGN)
+        own = checkpoint.get(checkpoints.HEADER, {})
+        design = own.get("design", {}).get(self.DESIGN)
+        if "design" not in own and (branch := branches.at(self._trainer, checkpoint)):
+            design = branch.parent["model"].get("init_args", {}).get(self.DESIGN)
         if not self._built:
             self._adopt(design)
             self._build(saved)
         shards.require_fit(self, checkpoint["state_dict"], "The checkpoint")
         self._require_design(design, "The checkpoint")
+        self._require_files(own.get("model_files", {}))
 
     @classmethod
     def load_from_checkpoint(

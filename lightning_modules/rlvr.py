@@ -25,7 +25,7 @@ from selftaught.reasoning.policy.generation import Batched, Completion, Generato
 from selftaught.reasoning.policy.model import Lora, Policy
 from selftaught.reasoning.policy.objective import AnswerBatch, Group, Objective
 from selftaught.reasoning.policy.protocols import AnswerSource
-from selftaught.run import loop
+from selftaught.run import branches, loop
 from selftaught.strategies import shards
 from selftaught.strategies.base import in_step, splits_layers
 
@@ -220,6 +220,11 @@ class RLVR(Learner):
     def _essentials(self) -> dict[str, Any]:
         return {"architecture": type(self.policy.model).__name__}
 
+    def _pretrained_files(self) -> dict[str, Any]:
+        tokenizer = self.policy.tokenizer
+        own = {"vocabulary": tokenizer.get_vocab(), "chat_template": tokenizer.chat_template}
+        return super()._pretrained_files() | own
+
     def _starting_weights(self, path: Path) -> dict[str, Tensor]:
         stored = super()._starting_weights(path).items()
         own = {name.removeprefix("policy."): value for name, value in stored if name.startswith("policy.")}
@@ -236,4 +241,11 @@ class RLVR(Learner):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.configure_model()
+        if (branch := branches.at(self._trainer, checkpoint)) and branch.alters("model.kl_coefficient"):
+            # A reference that the parent lacked is the pretrained model, which this one holds by now.
+            own, stored = self.state_dict(), checkpoint["state_dict"]
+            added = {name: value for name, value in own.items() if name.startswith("reference.") and not self.init_from}
+            checkpoint["state_dict"] = added | {
+                k: v for k, v in stored.items() if k in own or not k.startswith("reference.")
+            }
         super().on_load_checkpoint(checkpoint)

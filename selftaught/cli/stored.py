@@ -1,19 +1,44 @@
 """A run's stored settings as the first layer of a command's."""
 
+import copy
 import logging
+from pathlib import Path
 from typing import Any
 
 from selftaught.cli.configs import Layer
 from selftaught.errors import UserError
 from selftaught.files import class_paths
 from selftaught.files.yaml_files import flatten
+from selftaught.run import checkpoints, settings
 
 log = logging.getLogger(__name__)
 _ONLY_FOR_TRAINING = ("logger", "strategy", "devices", "num_nodes", "max_steps", "max_time", "limit_val_batches")
 
 
+def is_recipe(layer: Layer) -> bool:
+    return isinstance(layer.get("model"), dict) and "class_path" in layer["model"]
+
+
+def saved(run_dir: Path, path: Path | None = None) -> Layer | None:
+    """`config.yaml` comes first, since it is where a user says that an input has moved."""
+    if in_file := settings.in_file(run_dir):
+        return in_file
+    path = path or checkpoints.CheckpointFolder(run_dir).newest()
+    return checkpoints.load(path).get(checkpoints.HEADER, {}).get("settings") if path else None
+
+
+def for_branching(saved: Layer) -> Layer:
+    """The parent's settings, without the step at which it paused."""
+    saved = copy.deepcopy(saved)
+    (saved.get("trainer") or {}).pop("max_steps", None)
+    settings.take_back_consent(saved)
+    return saved
+
+
 def for_resuming(saved: Layer, step: int) -> Layer:
     """The run's settings, without a `max_steps` that it has already paused at."""
+    if settings.take_back_consent(saved):
+        log.info("accept_changes holds for the start that it is given to, so the one in %s does not.", settings.FILE)
     trainer = saved.get("trainer") or {}
     if 0 <= trainer.get("max_steps", -1) <= step:
         del trainer["max_steps"]

@@ -168,7 +168,10 @@ class ParetoReplay(Recorded):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.memories, self._slots, self._scores = [], {}, np.zeros(self.capacity)
-        for slot, fields in enumerate(state["memories"]):
-            self._store(slot, Memory(**fields | {"tokens": fields["tokens"].cpu().numpy().copy()}))
+        memories = [Memory(**each | {"tokens": each["tokens"].cpu().numpy().copy()}) for each in state["memories"]]
+        if len(memories) > self.capacity:
+            memories = sorted(memories, key=lambda memory: -memory.importance)[: self.capacity]
+        for slot, memory in enumerate(memories):
+            self._store(slot, memory)
         self._history = deque(map(frozenset, state["history"]), maxlen=_NOVELTY_HISTORY)
         self.replayed = state["replayed"]

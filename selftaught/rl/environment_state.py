@@ -31,7 +31,7 @@ _WRAPPER_FIELDS: dict[type, tuple[str, ...]] = {
 
 def storable(value: Any) -> Any:
     """`value` with its NumPy arrays and scalars in a form that `weights_only` loading accepts."""
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         return {"numpy": torch.from_numpy(np.array(value)), "scalar": isinstance(value, np.generic)}
     if isinstance(value, dict):
         return {key: storable(inner) for key, inner in value.items()}

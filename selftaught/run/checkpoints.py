@@ -1,10 +1,16 @@
 """The checkpoint format, and the folder that holds a run's checkpoints."""
 
+import errno
+import filecmp
+import functools
 import logging
+import math
 import os
 import pickle
 import re
 import shutil
+import zipfile
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,7 +18,8 @@ from typing import Any
 import torch
 from lightning.fabric.utilities import cloud_io
 
-from selftaught.errors import UserError
+from selftaught.errors import UserError, explained, listed
+from selftaught.files.aside import set_aside
 from selftaught.files.class_paths import class_of, path_of
 from selftaught.files.storage import replacing, sync
 
@@ -21,11 +28,12 @@ HEADER = "selftaught"
 """The key of our part of a checkpoint, which docs/architecture.md lists."""
 
 log = logging.getLogger(__name__)
+_PARTIAL_NAME = re.compile(r"(saving|best|\.[0-9a-f]{32})\.partial")
 _STEP_NAME = re.compile(r"step-(\d+)\.ckpt")
 
 
 class DamagedCheckpointError(UserError):
-    """The file is cut short, or is no checkpoint."""
+    """The file is cut short or corrupt, or is no checkpoint."""
 
 
 def header(checkpoint: dict[str, Any], module: object = None) -> dict[str, Any]:
@@ -60,18 +68,43 @@ def section(checkpoint: dict[str, Any], key: str, module: str) -> dict[str, Any]
     return checkpoint[key]
 
 
+@functools.lru_cache(maxsize=64)
+def _damage(path: Path, stamp: tuple[int, ...]) -> str | None:
+    """torch never reads the checksums that it writes. `stamp` changes with the file, so each is read once."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # A user can tell torch to leave them all at zero.
+            entry = archive.testzip() if any(each.CRC for each in archive.infolist()) else None
+    except (zipfile.BadZipFile, EOFError, ValueError, RuntimeError, zlib.error, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # which is a seek to before the start
+            raise
+        return "is cut short or is not a checkpoint"
+    return entry and f"is damaged: its entry {entry.partition('/')[2]} does not match its checksum"
+
+
 def load(path: Path) -> dict[str, Any]:
-    """Open a checkpoint without running code from it. Tensors are read only when used."""
+    """Verify a checkpoint, and open it without running code from it. Tensors take memory only when used."""
     if not path.is_file():
         raise UserError(f"There is no checkpoint at {path}.")
+    with explained(f"Cannot read {path}"):
+        status = path.stat()
+        damage = _damage(path.resolve(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    if damage:
+        raise DamagedCheckpointError(f"{path} {damage}.")
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
-        raise UserError(f"{path} holds objects other than tensors and primitives, so it is not loaded.") from error
-    except PermissionError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    except (RuntimeError, OSError, EOFError, ValueError) as error:
-        raise DamagedCheckpointError(f"{path} is cut short or is not a checkpoint.") from error
+        kinds = f" ({found[1]})" if (found := re.search(r"GLOBAL (\S+)", str(error))) else ""
+        raise UserError(
+            f"{path} holds objects other than tensors and primitives{kinds}, so it is not loaded."
+        ) from error
+    except (MemoryError, RuntimeError, OSError, EOFError, ValueError) as error:
+        if isinstance(error, MemoryError) or re.search("allocate|mmap", str(error)):
+            raise UserError(
+                f"{path} is sound, but there is not enough memory to open its {status.st_size / 2**30:,.2f} GiB. "
+                "Give the job more memory."
+            ) from error
+        raise DamagedCheckpointError(f"{path} is not a checkpoint.") from error
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise DamagedCheckpointError(f"{path} is not a Lightning checkpoint.")
     check_format(checkpoint, path)
@@ -98,13 +131,6 @@ def locate(path: str | Path) -> Path:
     return newest
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
 def _link_or_copy(source: Path, path: Path) -> None:
     with replacing(path) as temporary:
         try:
@@ -113,11 +139,15 @@ def _link_or_copy(source: Path, path: Path) -> None:
             shutil.copyfile(source, temporary)
 
 
-def _step_of(path: Path) -> int:
+def _step_of(path: Path) -> int | None:
     try:
-        return load(path)["global_step"]
-    except DamagedCheckpointError:
-        return 0
+        return load(path).get("global_step")
+    except UserError:
+        return None
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    return one.samefile(other) or filecmp.cmp(one, other, shallow=False)
 
 
 class CheckpointFolder:
@@ -135,9 +165,21 @@ class CheckpointFolder:
     def _path_of(self, step: int) -> Path:
         return self.path / f"step-{step:08d}.ckpt"
 
+    def _has_stray_last(self) -> bool:
+        """Whether `last.ckpt` is something of its own, as when a user has copied or linked a checkpoint there."""
+        if not self.last.is_file():
+            return False
+        steps = reversed(self.by_step().values())
+        if self.last.is_symlink():
+            return self.last.resolve() not in (path.resolve() for path in steps)
+        return not any(_is_same(self.last, path) for path in steps)
+
     def candidates(self) -> list[Path]:
-        """Newest first. `last.ckpt` counts by itself in a copy of the run that holds nothing else."""
-        return list(reversed(self.by_step().values())) or ([self.last] if self.last.exists() else [])
+        """Newest first. A `last.ckpt` of its own counts by its step, and if it does not open, is tried first."""
+        found: list[tuple[float, Path]] = list(self.by_step().items())
+        if self._has_stray_last():
+            found.append((_step_of(self.last) or math.inf, self.last))
+        return [path for _, path in sorted(found, key=lambda each: each[0])][::-1]
 
     def newest(self) -> Path | None:
         """The newest checkpoint that opens."""
@@ -162,11 +204,13 @@ class CheckpointFolder:
         os.replace(self.staging, path)
         self.link_last(path)
         for old in list(self.by_step().values())[: -keep if keep else 0]:
-            _remove(old)
+            old.unlink()
 
     def link_last(self, path: Path) -> None:
         if path == self.last:
             return
+        if self._has_stray_last():
+            log.warning("%s is none of this run's checkpoints, and is kept as %s.", self.last, set_aside(self.last))
         with replacing(self.last, durable=False) as temporary:
             try:
                 temporary.symlink_to(path.name)
@@ -175,20 +219,30 @@ class CheckpointFolder:
 
     def discard_partial(self) -> None:
         for leftover in self.path.glob("*.partial"):
-            _remove(leftover)
+            if _PARTIAL_NAME.fullmatch(leftover.name):
+                leftover.unlink(missing_ok=True)
 
-    def rewind(self, step: int, source: Path | None = None, milestones: str | None = None) -> None:
-        """Set aside checkpoints after `step`, which belong to a course that the run has left.
+    def adopt(self, source: Path, step: int) -> None:
+        """Make `source`, which holds `step`, this folder's checkpoint of that step."""
+        path = self._path_of(step)
+        if path.exists() and not _is_same(source, path):
+            log.warning("%s takes the place of %s, which is kept as %s.", source, path, set_aside(path))
+        if not path.exists():
+            _link_or_copy(source.resolve(), path)
+
+    def rewind(self, step: int, source: Path | None = None, milestones: str | None = None) -> bool:
+        """Set aside checkpoints after `step`, which belong to a course that the run has left. Were there any?
 
         `source` holds `step`, and `milestones` is a glob for the lasting checkpoints.
         """
-        self.path.mkdir(parents=True, exist_ok=True)
         self.discard_partial()
-        if step and source is not None and source.is_file() and step not in self.by_step():
-            _link_or_copy(source.resolve(), self._path_of(step))  # or a kill would now find nothing to resume
-        lasting = [(_step_of(path), path) for path in self.path.glob(milestones)] if milestones else []
-        for later, path in [*lasting, *self.by_step().items()]:
-            if later > step:
-                os.replace(path, path.with_suffix(".superseded"))
+        if step and source is not None and source.is_file():
+            self.adopt(source, step)  # or a kill would now find nothing to resume
         if current := self.by_step().get(step):
             self.link_last(current)
+        lasting = [(_step_of(path) or 0, path) for path in self.path.glob(milestones)] if milestones else []
+        if later := [path for at, path in [*lasting, *self.by_step().items()] if at > step]:
+            later += [best for best in self.path.glob("best.ckpt") if (_step_of(best) or 0) > step]
+            names = listed(set_aside(path).name for path in later)
+            log.warning("What %s held after step %d is kept as %s.", self.path, step, names)
+        return bool(later)

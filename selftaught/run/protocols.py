@@ -57,6 +57,9 @@ class KeepsRun(Protocol):
 
     run_dir: Path
 
+    def claim(self, trainer: Any) -> None:
+        """Lock it for this `fit`."""
+
 
 @runtime_checkable
 class HasMilestones(Protocol):
@@ -75,3 +78,11 @@ class ShowsActivity(Protocol):
     """A progress display that can say what happens between batches."""
 
     def show_activity(self, activity: str, share: float | None) -> None: ...
+
+
+@runtime_checkable
+class Fingerprinted(Protocol):
+    """A DataModule that can tell whether what it reads has changed."""
+
+    def inputs(self) -> dict[str, str]:
+        """A digest of each input's content, by a name that a user would know it by."""

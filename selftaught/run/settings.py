@@ -1,6 +1,7 @@
 """A run's settings, which its checkpoints and its `config.yaml` hold, and those that may differ when it resumes."""
 
 import copy
+import inspect
 import logging
 import os
 import pkgutil
@@ -9,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from lightning.pytorch import Trainer
 
 from selftaught.errors import UserError
+from selftaught.files.aside import set_aside
 from selftaught.files.storage import write_atomically
 from selftaught.files.yaml_files import flatten, read_yaml
 from selftaught.run.checkpoints import HEADER, CheckpointFolder
@@ -18,6 +21,7 @@ from selftaught.run.checkpoints import HEADER, CheckpointFolder
 log = logging.getLogger(__name__)
 Layer = dict[str, Any]
 FILE = "config.yaml"
+_UNKNOWN = object()
 _FIXED_IN_TRAINER = (
     "accumulate_grad_batches",
     "gradient_clip_algorithm",
@@ -40,9 +44,21 @@ def make_paths_absolute(section: Layer, keys: tuple[str, ...]) -> None:
             holder[name] = os.path.abspath(path)
 
 
-def with_absolute_paths(settings: Layer, parts: dict[str, Any]) -> Layer:
-    """`parts` are the module and the DataModule, under their keys."""
-    settings = copy.deepcopy(settings)
+def parts_of(trainer: Trainer) -> dict[str, Any]:
+    return {"model": trainer.lightning_module, "data": trainer.datamodule}  # type: ignore[attr-defined]
+
+
+def take_back_consent(settings: Layer) -> bool:
+    """Turn `accept_changes` off, which would otherwise let every later change through. Was it on?"""
+    arguments = (settings["data"].get("init_args") if isinstance(settings.get("data"), dict) else None) or {}
+    if was_on := arguments.get("accept_changes") is True:
+        arguments["accept_changes"] = False
+    return was_on
+
+
+def as_stored(settings: Layer, parts: dict[str, Any]) -> Layer:
+    """With absolute paths. `parts` are the module and the DataModule, under their keys."""
+    take_back_consent(settings := copy.deepcopy(settings))
     for key, part in parts.items():
         make_paths_absolute(settings.get(key) or {}, getattr(part, "PATHS", ()))
     return settings
@@ -66,15 +82,38 @@ def fixed(settings: Layer, changeable: set[str]) -> dict[str, Any]:
     }
 
 
+def _default(key: str, flat: dict[str, Any]) -> Any:
+    """What a setting that is left out comes to, if its class says so in plain terms."""
+    owner, _, name = key.rpartition(".")
+    with suppress(ImportError, AttributeError, ValueError, KeyError, TypeError):
+        kind = Trainer if owner == "trainer" and name in _FIXED_IN_TRAINER else pkgutil.resolve_name(flat[owner])
+        if isinstance(default := inspect.signature(kind).parameters[name].default, bool | int | float | str | None):
+            return default
+    return _UNKNOWN
+
+
+def changes(saved: Layer, current: Layer) -> dict[str, tuple[Any, Any]]:
+    """Each setting's value before and after. One that a side lacks, as when a release adds it, has its default."""
+    before, after = flatten(saved), flatten(current)
+    found: dict[str, tuple[Any, Any]] = {}
+    for key in sorted(before.keys() | after.keys()):
+        pair = tuple(flat[key] if key in flat else _default(key, flat) for flat in (before, after))
+        if key not in before and key.rpartition(".")[0] in found and after[key] != _default(key, after):
+            found[key] = (None, after[key])  # an argument of a class that is new
+        elif _UNKNOWN not in pair and not _same(*pair):
+            found[key] = pair
+    return found
+
+
+def listing(found: dict[str, tuple[Any, Any]]) -> str:
+    return "".join(f"\n  {key} was {before!r} and is now {after!r}" for key, (before, after) in found.items())
+
+
 def differences(saved: Layer, current: Layer, parts: dict[str, Any]) -> str:
-    """A line for each. A setting that only one side has, because a release added it, is not compared."""
+    """A line for each change that the middle of a run does not allow."""
     changeable = {f"{key}.{name}" for key, part in parts.items() for name in getattr(part, "CHANGEABLE", ())}
-    before, after = flatten(saved), fixed(current, changeable)
-    return "".join(
-        f"\n  {key} was {before[key]!r} and is now {after[key]!r}"
-        for key in sorted(before.keys() & after.keys())
-        if not _same(before[key], after[key])
-    )
+    binding = fixed(saved, changeable) | fixed(current, changeable)
+    return listing({key: pair for key, pair in changes(saved, current).items() if key in binding})
 
 
 def run_dir_of(checkpoint: Path) -> Path | None:
@@ -96,14 +135,28 @@ def stored(checkpoint: dict[str, Any], path: Path) -> Layer | None:
     return in_file(run_dir) if (run_dir := run_dir_of(path)) else None
 
 
+def as_text(settings: Layer) -> str:
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+
+
+def is_as_written(run_dir: Path) -> bool:
+    """Whether `config.yaml` has the very form that `save` gives it, with no comment or layout of a user's."""
+    with suppress(UserError):
+        saved = in_file(run_dir)
+        return saved is not None and "checkpoint" in saved and (run_dir / FILE).read_bytes() == as_text(saved).encode()
+    return False
+
+
 def save(settings: Layer, run_dir: Path) -> None:
-    try:
-        foreign = (run_dir / FILE).exists() and in_file(run_dir) is None
-    except UserError:
-        foreign = True
-    if foreign:
-        log.warning(
-            "%s does not hold a run's settings, so it stays as it is. The checkpoints have them.", run_dir / FILE
-        )
-    else:
-        write_atomically(run_dir / FILE, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+    path = run_dir / FILE
+    if path.exists() and not (is_as_written(run_dir) and CheckpointFolder(run_dir).candidates()):
+        try:
+            saved = in_file(run_dir)
+        except UserError:
+            saved = None
+        if saved is None:
+            log.warning("%s does not hold a run's settings, so it stays as it is. The checkpoints have them.", path)
+        if saved is None or saved == settings:
+            return
+        log.warning("What %s held is kept as %s.", path, set_aside(path, copy=True))
+    write_atomically(path, as_text(settings))

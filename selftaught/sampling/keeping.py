@@ -11,6 +11,7 @@ from selftaught.sampling.base import Sampler
 from selftaught.sampling.packing import Unpackable, pack, unpack
 
 _OWN = "sampler_attributes"
+_UNSETTLING = ("sampler.probe_tokens", "sampler.probe_examples", "sampler.start_from")
 _COUNTS = ("steps", "rows", "losses")
 
 log = logging.getLogger(__name__)
@@ -87,6 +88,18 @@ class Keeper:
         lost = [name for name, digest in own["unkept"].items() if name not in held or digest != _digest(held[name])]
         self._report(lost, "did not come back from the checkpoint")
 
+    def carry_over(self, shared: dict[str, Any], changed: list[str]) -> bool:
+        """Load what still holds under the `changed` settings. Was that all of the sampler's state?"""
+        sampler, state = self._sampler, unpack(shared["sampler"])
+        # Attributes that the constructor derived from the earlier settings would undo the change.
+        if (self._is_ours or self._saves_itself) and all(map(_keeps_state, changed)):
+            sampler.load_state_dict(state)
+            return True
+        sampler.begin_run()
+        if all(name in state for name in _COUNTS):
+            Sampler.load_state_dict(sampler, state)
+        return False
+
     def _report(self, names: list[str], fate: str) -> None:
         if self._reported is not None and (new := [name for name in names if name + fate not in self._reported]):
             self._reported.update(name + fate for name in new)
@@ -95,6 +108,11 @@ class Keeper:
                 "Keep it in the sampler's state_dict and load_state_dict.",
                 *(self._name, listed(new), fate),
             )
+
+
+def _keeps_state(setting: str) -> bool:
+    """Probes of another size, or on other data, cannot be compared with the earlier ones."""
+    return setting.startswith("sampler.") and setting not in _UNSETTLING
 
 
 def _is_ours(thing: Any) -> bool:

@@ -116,5 +116,9 @@ class Steering:
         """Entries for the DataModule's shared state, which `load` is later given whole."""
         return self._keeper.state()
 
-    def load(self, shared: dict[str, Any]) -> None:
-        self._keeper.load(shared)
+    def load(self, shared: dict[str, Any], changed: Sequence[str] = ()) -> None:
+        """`changed` names the settings of the sampler, and of what it probes, in which a branch differs."""
+        if not changed:
+            self._keeper.load(shared)
+        elif not self._keeper.carry_over(shared, list(changed)) and self.sampler.hears is not None:
+            self._warn(f"{self.name} keeps each topic's counts and running {self._signal}, and learns the rest anew.")

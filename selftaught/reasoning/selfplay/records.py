@@ -1,12 +1,12 @@
 """What a round leaves for people to read. Model text is indented as code, so that a viewer shows it as text."""
 
 import json
-import shutil
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from selftaught.files.aside import set_aside
 from selftaught.files.storage import write_atomically
 from selftaught.machine.console import printable
 from selftaught.reasoning.selfplay.building import Attempt
@@ -23,8 +23,7 @@ def set_aside_after(run_dir: Path, number: int) -> None:
     """Later rounds belong to a course that the run has left."""
     for folder in sorted(run_dir.glob("rounds/*")):
         if folder.name.isdecimal() and int(folder.name) > number:
-            shutil.rmtree(aside := folder.with_suffix(".superseded"), ignore_errors=True)
-            folder.rename(aside)
+            set_aside(folder)
 
 
 def _quoted(*texts: str) -> str:

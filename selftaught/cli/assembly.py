@@ -1,0 +1,42 @@
+"""From layers and flags to a module, a DataModule and a Trainer that are ready to start."""
+
+from pathlib import Path
+
+from lightning.pytorch.trainer.states import TrainerFn
+
+from selftaught.callbacks.settings import Settings
+from selftaught.cli.configs import Layer
+from selftaught.cli.parser import Parsed
+from selftaught.errors import UserError
+from selftaught.lightning_modules.base import Learner
+from selftaught.run import settings
+from selftaught.strategies.base import Sharded
+
+
+def parse(command: str, layers: list[Layer], flags: list[str], run_dir: Path) -> Parsed:
+    if not any("model" in layer for layer in layers) and not any(flag.startswith("--model") for flag in flags):
+        raise UserError(
+            "There is no recipe to run: give --config with one that `selftaught configs` lists, "
+            "or --run_dir with an existing run."
+        )
+    return Parsed(command, layers, flags, run_dir)
+
+
+def hand_over_settings(parsed: Parsed) -> Layer:
+    """Give the run its settings as they were parsed, which it would otherwise read from the objects."""
+    current = settings.as_stored(parsed.settings(), {"model": parsed.model, "data": parsed.datamodule})
+    next(each for each in parsed.trainer.callbacks if isinstance(each, Settings)).parsed = current  # type: ignore[attr-defined]
+    return current
+
+
+def prepare(parsed: Parsed, stage: str) -> None:
+    """Prepare before ranks start and meet: a mistake is then reported once, and no rendezvous can time out."""
+    parsed.trainer.state.fn = TrainerFn(stage)
+    if isinstance(parsed.model, Learner):
+        parsed.model.require_data(parsed.datamodule)
+    if isinstance(parsed.trainer.strategy, Sharded):
+        parsed.trainer.strategy.require_able(parsed.model, parsed.trainer)
+    if parsed.datamodule is not None:
+        parsed.trainer.strategy.connect(parsed.model)
+        parsed.datamodule.trainer = parsed.trainer
+        parsed.datamodule.prepare_data()
