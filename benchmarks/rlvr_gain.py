@@ -44,7 +44,7 @@ def measure(arm: str, options: argparse.Namespace) -> dict:
     results = json.loads(kept.read_text()) if kept.exists() else {}
     weights = [*RECIPE, "--seed_everything", options.seed]
     if arm != "untrained":
-        weights = ["--run_dir", *options.work.glob(f"config=*_{arm}.yaml/seed-{options.seed}")]
+        weights = ["--run_dir", options.work / f"config={arm}" / f"seed-{options.seed}"]
     for view in (view for view in VIEWS if view not in results):
         samples, verdicts, passes = work / f"{arm} {view}.jsonl", work / f"{arm} verdicts.jsonl", defaultdict(list)
         selftaught("predict", *weights, *ONE_THREAD, *VIEWS[view], "--data.samples_to", samples, log=log)

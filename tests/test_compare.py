@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -31,6 +32,7 @@ DRAWS = 2000
 SHAPES = {
     "normal": (lambda rng, size: rng.normal(size=size), 0.0),
     "exponential": (lambda rng, size: rng.exponential(size=size), 1.0),
+    "log-normal": (lambda rng, size: rng.lognormal(size=size), np.exp(0.5)),
 }
 
 
@@ -104,7 +106,7 @@ def test_the_table_says_what_is_clear_and_what_is_missing():
     rows = [[cell.strip() for cell in line.split(" | ")] for line in text.splitlines()[4:10]]
     assert [row[4] for row in rows] == ["", "better", "no clear difference", "worse", *["no seed to pair"] * 2]
     assert rows[1][:4] == ["| a\\|b", "3", "5.900 (3.403 to 8.397)", "-0.100 (-0.125 to -0.075)"]
-    assert "reached by 2 of 3 seeds" in rows[2][5]
+    assert "seeds that get there: 2 of 3" in rows[2][5]
     assert rows[3][5].startswith("no curve")
     assert found[4].values == {}
     assert "worse" in shown("loss", first, better, better="higher")[1]
@@ -206,6 +208,24 @@ def test_runs_are_those_of_fit_whatever_jobs_is_and_the_command_resumes(cli, fit
     assert list(figures["train/tokens"]) == [4 * 2 * 3 * 16] * 2
 
 
+def test_runs_of_several_threads_wait_for_cores_and_an_array_asks_for_them(cli, walk, monkeypatch):
+    monkeypatch.setattr("selftaught.cli.compare.cores", lambda: 3)
+    walk = [*walk, "--threads", 2, "--seeds", 2]
+    script = cli(*walk, "--slurm", "--trainer.devices", 4).out
+    assert {"--array=0-1", "--ntasks-per-node=4", "--cpus-per-task=2"} <= set(script.split())
+    assert "same number for trainer.devices" in cli(*walk, "--slurm", "--config", "ddp", status=2).err
+    assert "go 1 at a time, not 2" in cli(*walk, "--jobs", 2).err
+    assert "threads was 2 and is now 1" in cli(*walk, "--threads", 1, status=2).err
+
+
+def test_a_tested_run_counts_without_its_checkpoints(cli, walk):
+    cli(*walk, "--seeds", 1)
+    before = saved()
+    shutil.rmtree("out/default/seed-0/checkpoints")
+    assert "has no checkpoint left" in cli(*walk, "--seeds", 1).out
+    assert saved() == before
+
+
 def test_changed_settings_are_refused_and_nothing_is_lost(cli, walk):
     Path("a.yaml").write_text("model: {level: 2}")
     cli(*walk, "--seeds", 1, "--vary", "config=a.yaml")
@@ -230,7 +250,7 @@ def test_a_users_folder_is_refused(cli, walk, name):
     ("flags", "message"),
     [
         (["--vary", "model.levle=1"], "Did you mean model.level?"),
-        (["--vary", "config=null,typo.yaml"], "config=typo.yaml: There is no setting"),
+        (["--vary", "config=null,typo.yaml"], "config=typo: There is no setting"),
         (["--vary", "config=null,absent.yaml"], "absent.yaml"),
         (["--vary", "seed_everything=1,2"], "--seeds"),
         (["--run_dir", "x"], "--out"),
@@ -293,3 +313,8 @@ def test_wandb_gets_one_group_and_a_name_and_an_id_for_each_run(cli, fit, monkey
     runs = [logged("run", path)[0] for path in sorted(Path("out").glob("*/seed-*"))]
     assert [(each.run_group, each.display_name) for each in runs] == [("out", f"model.lr={n}/seed-0") for n in "12"]
     assert runs[0].run_id != runs[1].run_id
+
+
+if __name__ == "__main__":
+    for shape in SHAPES:
+        print(shape, *("{} seeds: {:.1%}, {:.1%};".format(each, *simulate(shape, each, 10_000)) for each in (3, 5, 10)))

@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from selftaught.cli import jobs
-from selftaught.cli.grids import points_of, read_axes
+from selftaught.cli.grids import Choice, points_of, read_axes
 from selftaught.cli.trials import Trial, arguments_of, resolve
-from selftaught.errors import UserError, WorkerError, listed, require_at_least
+from selftaught.errors import UserError, WorkerError, require_at_least
 from selftaught.machine.console import printable
 from selftaught.machine.hardware import cores
 from selftaught.run import slurm
@@ -71,7 +71,7 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
 def run(arguments: list[str]) -> None:
     given, flags = _parse(arguments)
     axes = read_axes(given.vary, "--vary")
-    _check_flags(flags, list(axes))
+    _check_flags(flags, axes)
     points = points_of(axes)
     if (size := len(points) * given.seeds) > _RUN_LIMIT:
         raise UserError(f"That is {size:,} runs, and the limit is {_RUN_LIMIT:,}.")
@@ -123,7 +123,7 @@ def _trial(folder: Path, seed: int, arguments: list[str]) -> Trial:
     return Trial(folder / f"seed-{seed}", seed, arguments)
 
 
-def _check_flags(flags: list[str], varied: list[str]) -> None:
+def _check_flags(flags: list[str], varied: dict[str, list[Choice]]) -> None:
     keys = [flag[2:].partition("=")[0].replace(".init_args", "") for flag in flags if flag.startswith("--")]
     for key in (*keys, *varied):
         if why := _NOT_FOR_MANY.get("print_config" if key.endswith(".help") else key):
@@ -131,8 +131,12 @@ def _check_flags(flags: list[str], varied: list[str]) -> None:
     for key, axis in itertools.product(keys, varied):
         if key == axis and key not in ("trainer.callbacks", "trainer.logger"):  # which add up
             log.warning("--vary %s takes the place of --%s.", axis, key)
-        elif key.startswith(f"{axis}."):
+        elif key.startswith(f"{axis}.") and any(map(_names_class, varied[axis])):
             log.warning("--%s comes before --vary %s, so a variant of another class does not get it.", key, axis)
+
+
+def _names_class(choice: Choice) -> bool:
+    return "class_path" in choice.value if isinstance(choice.value, dict) else isinstance(choice.value, str)
 
 
 def _others(
@@ -168,9 +172,10 @@ def _carry_out(to_do: list[Trial], total: int, at_once: int) -> None:
     if not to_do:
         return
     threads = max(each.settings["threads"] for each in to_do)
+    need = max(each.settings["threads"] * (each.ranks or 1) for each in to_do)
     at_once = min(at_once, len(to_do))
-    if threads > 1 and at_once > (fitting := max(1, cores() // threads)):
-        log.warning("Runs of %d threads on %d cores go %d at a time, not %d.", threads, cores(), fitting, at_once)
+    if need > 1 and at_once > (fitting := max(1, cores() // need)):
+        log.warning("Runs of %d threads on %d cores go %d at a time, not %d.", need, cores(), fitting, at_once)
         at_once = fitting
     elif at_once > cores():
         log.warning("--jobs is more than the %d cores here, so runs will wait for each other.", cores())
@@ -198,12 +203,10 @@ def _carry_out(to_do: list[Trial], total: int, at_once: int) -> None:
 def _print_array(to_do: list[Trial], arguments: list[str]) -> None:
     if not to_do:
         raise UserError("No run is left to do. Without --slurm, the same command prints the table.")
-    shapes = {(each.settings["trainer.num_nodes"], str(each.settings["trainer.devices"])) for each in to_do}
-    nodes, devices = min(shapes)
-    if len(shapes) > 1 or not devices.isdecimal():
-        found = listed(f"{nodes} × {devices}" for nodes, devices in sorted(shapes))
-        raise UserError(f"An array needs one number each for trainer.num_nodes and trainer.devices, not {found}.")
+    (nodes, ranks), *unlike = {(each.settings["trainer.num_nodes"], each.ranks) for each in to_do}
+    if unlike or ranks is None:
+        raise UserError("An array's runs need the same trainer.num_nodes, and the same number for trainer.devices.")
     threads = max(each.settings["threads"] for each in to_do)
-    print(slurm.array_script({each.path: each.seeded for each in to_do}, nodes, int(devices), threads))
+    print(slurm.array_script({each.path: each.seeded for each in to_do}, nodes, ranks, threads))
     table = printable(shlex.join(["selftaught", "compare", *arguments, "--table_only"]))
     log.info("Submit these %d runs with sbatch. For the table: %s", len(to_do), table)

@@ -60,6 +60,12 @@ class Trial:
         return [*self.arguments, f"--seed_everything={self.seed}"]
 
     @property
+    def ranks(self) -> int | None:
+        """On each node. None if that depends on the machine."""
+        devices = self.settings["trainer.devices"]
+        return len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdecimal() else None
+
+    @property
     def log(self) -> Path:
         return self.path.with_name(f"log-{self.seed}.txt")
 

@@ -21,12 +21,13 @@ def table(groups: list[Group], metric: Metric, findings: list[Finding], better: 
                 _interval(each.estimate, f".{places}f") or "no result",
                 _interval(each.difference, f"+.{places}f"),
                 _verdict(each.difference, better),
-                _needed(each.budget, budget) if each.values else "",
+                _needed(each.budget, budget) if (each.difference or each.estimate).size else "",
             ]
         )
     if budget is None:
         rows = [row[:-1] for row in rows]
-        note = "Budget needed: there is no curve of this figure during training to read it from."
+        lacking = "there is no curve of this figure during training" if findings[0].values else "the baseline has no result"
+        note = f"Budget needed: {lacking} to read it from."
     else:
         note = (
             f"Budget needed: the share of the first variant's {budget.unit.replace('_', ' ')} at which "
@@ -78,5 +79,5 @@ def _needed(budget: Budget | None, usual: Budget | None) -> str:
     if len(budget.shares) == 1 or not reached:
         return cell
     if len(reached) < len(budget.shares):
-        return f"{cell} (reached by {len(reached)} of {len(budget.shares)} seeds)"
+        return f"{cell} (seeds that get there: {len(reached)} of {len(budget.shares)})"
     return f"{cell} (seeds: {min(reached):.0%} to {max(reached):.0%})"

@@ -80,10 +80,11 @@ class ComparisonFolder:
 
 
 def _slug(typed: Typed) -> str:
-    """A long value keeps its end, which is where paths and mappings differ."""
+    """A config gives its stem. A long value keeps its end, which is where paths and mappings differ."""
     room = max(8, _NAME_LENGTH // max(1, len(typed)))
     parts = []
     for key, text in typed.items():
+        text = re.sub(r"[^,]*/|\.ya?ml\b", "", text) if key == "config" else text
         key, text = (re.sub(r"[^\w.+-]+", "_", each, flags=re.ASCII).strip("_.") for each in (key, text))
-        parts.append(f"{key}={text[-max(room - len(key) - 1, room // 2) :]}")
+        parts.append(f"{key}={text[-max(room - len(key) - 1, room // 2) :] or '_'}")
     return ",".join(parts).lstrip("=,+-")[: 2 * _NAME_LENGTH] or "default"
