@@ -6,6 +6,7 @@ import shutil
 import signal
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,7 +25,7 @@ from selftaught.errors import UserError
 from selftaught.report import comparison
 from selftaught.report.comparison import Group, Metric
 from selftaught.report.comparison_table import table
-from selftaught.report.runs import Curve, Run
+from selftaught.report.runs import Curve
 from selftaught.report.statistics import estimate, paired_difference
 from selftaught.run.comparisons import ComparisonFolder
 
@@ -74,7 +75,7 @@ def group(name, *runs, tokens=10):
     def run(values):
         steps = 10.0 * np.arange(len(values))
         curves = {f"val/{name}": Curve(steps, np.array(values, float)), "train/tokens": Curve(steps, steps * tokens)}
-        return Run("", Path(), {}, curves, {f"test/{name}": values[-1]})
+        return SimpleNamespace(curves=curves, results={f"test/{name}": values[-1]}, step=steps[-1])
 
     return Group("a|b", {}, dict(enumerate(map(run, runs))))
 
@@ -216,6 +217,18 @@ def test_runs_of_several_threads_wait_for_cores_and_an_array_asks_for_them(cli, 
     assert "same number for trainer.devices" in cli(*walk, "--slurm", "--config", "ddp", status=2).err
     assert "go 1 at a time, not 2" in cli(*walk, "--jobs", 2).err
     assert "threads was 2 and is now 1" in cli(*walk, "--threads", 1, status=2).err
+
+
+def test_another_test_does_not_stand_in_and_other_data_is_named(cli, fit, library):
+    settings = [*fit[1:], "--data.total_steps", 2, "--threads", 1]
+    cli("compare", *settings, "--seeds", 1, "--out", "out")
+    before = saved()
+    Path("out/default/seed-0/test.json").unlink()
+    cli("test", "--run_dir", "out/default/seed-0", "--data.test_tokens", 16)
+    assert "same data" not in cli("compare", *settings, "--seeds", 1, "--out", "out").out
+    assert saved() == before
+    (library / "sums.jsonl").unlink()
+    assert "not tested on the same data" in cli("compare", *settings, "--seeds", 2, "--out", "out").out
 
 
 def test_a_tested_run_counts_without_its_checkpoints(cli, walk):

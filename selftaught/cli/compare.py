@@ -192,7 +192,7 @@ def _carry_out(to_do: list[Trial], total: int, at_once: int) -> None:
             trial.failure = yield jobs.Command(["test", place], trial.log)
             trial.look()
         if not (trial.failure or trial.tested):
-            trial.failure = f"`test` left no test.json of step {trial.step}."
+            trial.failure = f"Its test.json is not the test of step {trial.step}. Move that file away."
         outcome = "finished" if trial.finished else f"paused at step {trial.step}"
         outcome = f"failed: {trial.failure}" if trial.failure else f"{outcome} in {time.monotonic() - began:.0f} s."
         log.info("[%d/%d] %s %s", next(ended), len(to_do), trial.path, outcome)

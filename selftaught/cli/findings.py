@@ -35,6 +35,7 @@ def publish(out: Path, variants: list[tuple[Typed, dict[str, Any], list[Trial]]]
         for trial in trials:
             note = _note(trial, [each.name for each in shown if trial.seed not in found[each][place].values])
             notes += [f"- {trial.path.relative_to(out)} {note}"] * bool(note)
+        notes += _other_data(trials, variants[0][-1])
     parts += ["\n".join(notes)] * bool(notes)
     text = printable("\n\n".join(parts))
     write_atomically(out / "compare.md", text + "\n")
@@ -84,3 +85,12 @@ def _note(trial: Trial, lacking: list[str]) -> str:
     elif not trial.finished:
         notes.append(f"is paused, not finished: its figures are of step {trial.step}")
     return ", and ".join(notes) + "." * bool(notes)
+
+
+def _other_data(trials: list[Trial], baseline: list[Trial]) -> list[str]:
+    """A variant may have data of its own, or a file may have been edited between two runs."""
+    name, own = trials[0].path.parent.name, [each.inputs for each in trials if each.inputs]
+    pairs = [(one.inputs, other.inputs) for one, other in zip(trials, baseline, strict=True)]
+    if any(one and other and one != other for one, other in pairs):
+        return [f"- {name} was tested on other data than the first variant."]
+    return [f"- {name} was not tested on the same data with every seed."] * any(each != own[0] for each in own)

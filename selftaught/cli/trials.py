@@ -51,6 +51,8 @@ class Trial:
     step: int | None = None
     finished: bool = False
     tested_at: int | None = None
+    inputs: Any = None
+    """Digests of the data that it was tested on."""
 
     def __post_init__(self) -> None:
         self.arguments = [each.replace("{seed}", str(self.seed)) for each in self.arguments]
@@ -85,8 +87,11 @@ class Trial:
         from selftaught.run import checkpoints, settings
 
         self.tested_at = None
-        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):  # `test` deals with a damaged one
-            self.tested_at = int(json.loads(read_text(self.path / "test.json"))["step"])
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            result = json.loads(read_text(self.path / "test.json"))
+            scored = result.get("scored", {})
+            if not (scored.get("changes") or os.path.isabs(scored.get("checkpoint") or "")):  # or it is another test
+                self.tested_at, self.inputs = int(result["step"]), scored.get("inputs")
         try:
             if (path := checkpoints.CheckpointFolder(self.path).newest()) is None:
                 self.saved = flatten(settings.in_file(self.path) or {}) if self.tested else {}

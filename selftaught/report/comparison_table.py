@@ -26,7 +26,9 @@ def table(groups: list[Group], metric: Metric, findings: list[Finding], better: 
         )
     if budget is None:
         rows = [row[:-1] for row in rows]
-        lacking = "there is no curve of this figure during training" if findings[0].values else "the baseline has no result"
+        lacking = (
+            "there is no curve of this figure during training" if findings[0].values else "the baseline has no result"
+        )
         note = f"Budget needed: {lacking} to read it from."
     else:
         note = (
