@@ -231,6 +231,16 @@ def test_another_test_does_not_stand_in_and_other_data_is_named(cli, fit, librar
     assert "not tested on the same data" in cli("compare", *settings, "--seeds", 2, "--out", "out").out
 
 
+def test_each_seed_can_branch_from_its_own_parent(cli, fit):
+    cli("compare", *fit[1:], "--data.total_steps", 2, "--seeds", 2, "--out", "base")
+    compare = ["compare", "--data.total_steps", 4, "--seeds", 2, "--out", "out"]
+    cli(*compare, "--branch_from", "base/default/seed-{seed}")
+    assert json.loads(Path("out/default/seed-1/branch.json").read_text())["parent"].endswith("base/default/seed-1")
+    assert checkpoint_of("out/default/seed-1")["global_step"] == 4
+    assert "branched otherwise" in cli(*compare, "--branch_from", "base/default/seed-0", status=2).err
+    assert "branch_from was" in cli(*compare, *fit[1:], "--data.total_steps", 4, status=2).err
+
+
 def test_a_tested_run_counts_without_its_checkpoints(cli, walk):
     cli(*walk, "--seeds", 1)
     before = saved()

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from selftaught.cli import configs, jobs
-from selftaught.errors import UserError
+from selftaught.errors import UserError, explained
 from selftaught.files.text import read_text
 from selftaught.files.yaml_files import flatten
 from selftaught.run.comparisons import Typed
@@ -84,7 +84,7 @@ class Trial:
         return self.finished or 0 <= self.settings.get("trainer.max_steps", -1) <= self.step
 
     def look(self) -> None:
-        from selftaught.run import checkpoints, settings
+        from selftaught.run import branches, checkpoints, settings
 
         self.tested_at = None
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -97,7 +97,10 @@ class Trial:
                 self.saved = flatten(settings.in_file(self.path) or {}) if self.tested else {}
                 return
             checkpoint = checkpoints.load(path)
-            self.saved, self.step = flatten(settings.stored(checkpoint, path) or {}), checkpoint["global_step"]
+            self.step = checkpoint["global_step"]
+            if (branches.record_of(self.path) or {}).get("step") == self.step:  # the checkpoint is still the parent's
+                return
+            self.saved = flatten(settings.stored(checkpoint, path) or {})
             stopped = checkpoints.early_stop(checkpoint.get("callbacks", {}).values())
             self.finished = bool(stopped or checkpoint.get(checkpoints.HEADER, {}).get("finished"))
         except UserError as error:
@@ -105,23 +108,33 @@ class Trial:
 
     def require_unchanged(self) -> None:
         """A run that was trained under other settings must not stand in the table under these."""
-        if changes := "".join(
-            f"\n  {key} was {self.saved[key]!r} and is now {value!r}"
-            for key, value in (self.settings | {"seed_everything": self.seed}).items()
-            if not _same(self.saved.get(key, value), value) and not any(f"{key}.".startswith(f"{k}.") for k in _FREE)
-        ):
+        from selftaught.run import branches, directory, settings
+
+        if not (self.saved and self.settings):
+            return
+        changes = {
+            key: pair
+            for key, pair in settings.changes(self.saved, self.settings | {"seed_everything": self.seed}).items()
+            if not _is_same_input(*pair) and not any(f"{key}.".startswith(f"{free}.") for free in _FREE)
+        }
+        if (parent := self.settings["branch_from"]) and self.step is not None:
+            with explained("This comparison's runs branched otherwise", UserError, remedy="Give another --out."):
+                branches.Origin(directory.Directory(self.path), parent, self.settings["skip_steps"])
+        elif not parent and (record := branches.record_of(self.path)):
+            changes["branch_from"] = record["branch_from"], None
+        if changes:
             raise UserError(
-                f"{self.path} was trained under other settings:{changes}\n"
+                f"{self.path} was trained under other settings:{settings.listing(changes)}\n"
                 "Give the settings that it had, or another --out. Nothing was changed."
             )
 
 
-def _same(saved: Any, given: Any) -> bool:
+def _is_same_input(saved: Any, given: Any) -> bool:
     """A path was stored in full. If nothing is there now, the input has moved."""
-    if isinstance(saved, str) and isinstance(given, str) and os.path.isabs(saved):
-        given = os.path.abspath(os.path.expanduser(given))
-        return saved == given or (not os.path.exists(saved) and os.path.basename(saved) == os.path.basename(given))
-    return saved == given
+    if not (isinstance(saved, str) and isinstance(given, str) and os.path.isabs(saved)):
+        return False
+    given = os.path.abspath(os.path.expanduser(given))
+    return saved == given or (not os.path.exists(saved) and os.path.basename(saved) == os.path.basename(given))
 
 
 def resolve(trials: list[Trial], at_once: int) -> None:
