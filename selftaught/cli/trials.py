@@ -1,5 +1,6 @@
 """One run of a comparison: its arguments to `fit`, the settings that those come to, and how far it has got."""
 
+import argparse
 import json
 import os
 import tempfile
@@ -83,6 +84,12 @@ class Trial:
             return self.tested
         return self.finished or 0 <= self.settings.get("trainer.max_steps", -1) <= self.step
 
+    def _flag(self, name: str) -> str | None:
+        """One that is no setting, and that `fit` therefore does not print."""
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument(f"--{name}", f"--{name.replace('_', '-')}")
+        return getattr(parser.parse_known_args(self.arguments)[0], name)
+
     def look(self) -> None:
         from selftaught.run import branches, checkpoints, settings
 
@@ -117,9 +124,10 @@ class Trial:
             for key, pair in settings.changes(self.saved, self.settings | {"seed_everything": self.seed}).items()
             if not _is_same_input(*pair) and not any(f"{key}.".startswith(f"{free}.") for free in _FREE)
         }
-        if (parent := self.settings["branch_from"]) and self.step is not None:
+        parent, skipped = self._flag("branch_from"), self._flag("skip_steps")
+        if parent and self.step is not None:
             with explained("This comparison's runs branched otherwise", UserError, remedy="Give another --out."):
-                branches.Origin(directory.Directory(self.path), parent, self.settings["skip_steps"])
+                branches.Origin(directory.Directory(self.path), parent, skipped)
         elif not parent and (record := branches.record_of(self.path)):
             changes["branch_from"] = record["branch_from"], None
         if changes:
