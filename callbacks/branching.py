@@ -41,6 +41,7 @@ class Branching(Callback):
     def _compare(self, trainer: Trainer) -> Branch:
         parent = branches.parent_settings(self._run_dir)
         changes = settings.changes(parent, self._settings.current(trainer))
+        changes.pop("trainer.max_steps", None)  # a pause changes nothing
         if self._settings.parsed is None and "PL_GLOBAL_SEED" not in os.environ:  # the script has chosen none
             changes.pop("seed_everything", None)
         for key, part in settings.parts_of(trainer).items():

@@ -146,7 +146,7 @@ class MetricsFile(Logger):
         for cells in rows if ours else ():
             row = {name: cell for name, cell in zip(columns, cells, strict=False) if cell}
             step = _step_in(row)
-            whole = len(cells) == len(columns) and None not in map(_number, row.values())
+            whole = len(cells) == len(columns) and cells[0] == str(step) and None not in map(_number, row.values())
             if cut_short or step is None or step <= previous or not whole:
                 # A kill can cut the file's last row short, which lies after the checkpoint's.
                 ours, cut_short = ours and not cut_short and step is not None and previous >= self._last_step, True
