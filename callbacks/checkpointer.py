@@ -39,7 +39,7 @@ class Checkpointer(Checkpoint):
         self._restored_row: Row = {}
         self._saved_step = 0
         self._milestones: HasMilestones | None = None
-        self._pausing = False
+        self._pausing = self._starting = False
         self._stopped: str | None = None
         self._at_epoch_end = False
         self._muted: tuple[int, int | float] | None = None
@@ -81,7 +81,7 @@ class Checkpointer(Checkpoint):
                 "or choose another directory."
             )
         self._saved_step = trainer.global_step
-        self._pausing = False
+        self._pausing, self._starting = False, True
         data = trainer.datamodule  # type: ignore[attr-defined]
         self._milestones = data if isinstance(data, HasMilestones) else None
         _try_state(trainer)
@@ -96,6 +96,11 @@ class Checkpointer(Checkpoint):
         left_course = self.folder.rewind(step, source, self._milestones.MILESTONES if self._milestones else None)
         self.metrics.rewind(self._restored_row, keep_from=step + 1 + self.every_n_train_steps * (not left_course))
         self.directory.set_aside_results(after=step)
+
+    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
+        if self._starting:
+            self._starting = False
+            branch_loop.realign(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         if not loop.finished(trainer):

@@ -201,7 +201,8 @@ class Curriculum(Experience):
         if stage == "fit" and not self._held_out("validation", None):
             self.skip_validation()
         if stage == "fit" and self.run_dir and self.attached.is_global_zero:
-            if not self.has_checkpoint or not (self.run_dir / "tokenizer").exists():
+            kept = saved_tokenizer(self.run_dir / "tokenizer") if self.has_checkpoint else None
+            if kept is None or kept.files != self.tokenizer.files:
                 self.tokenizer.save(self.run_dir / "tokenizer")
             if self._notes:
                 write_atomically(self.run_dir / "skipped.txt", "".join(f"{printable(note)}\n" for note in self._notes))
@@ -382,8 +383,8 @@ class Curriculum(Experience):
 
 
 def _tokenizer_of(run_dir: Path) -> Tokenizer | None:
-    """A run's own. A branch, or a copy of a run, may hold it in its checkpoint alone."""
-    if kept := saved_tokenizer(run_dir / "tokenizer"):
-        return kept
-    files = checkpoints.load(checkpoints.locate(run_dir)).get("language", {}).get("tokenizer")
-    return tokenizer_from_files(files) if files else None
+    """A run's own. A branch holds it in its checkpoint alone, and a user's module in the folder alone."""
+    for path in checkpoints.CheckpointFolder(run_dir).candidates():
+        with suppress(UserError, KeyError):
+            return tokenizer_from_files(checkpoints.load(path)["language"]["tokenizer"])
+    return saved_tokenizer(run_dir / "tokenizer")

@@ -449,3 +449,11 @@ def test_a_scripts_tests_on_two_loaders_both_stay_and_so_does_a_file_that_is_no_
     trainer.test(module, DataLoader(torch.zeros(2, 2)), verbose=False)
     assert Path("run/test.json").read_text() == "[my own]"
     assert result("test-3")["step"] == 12
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("before", "after"), [(3, 4), (4, 3)])
+def test_rows_keep_their_steps_when_a_resumed_run_validates_at_another_interval(before, after):
+    walk("run", limit_val_batches=1, val_check_interval=before, max_steps=3)
+    walk("run", limit_val_batches=1, val_check_interval=after)
+    assert [int(row["step"]) for row in rows_of("run") if row["train/loss"]] == list(range(1, 13))

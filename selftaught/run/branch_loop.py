@@ -102,3 +102,9 @@ def skip(trainer: Trainer, ranges: list[list[int]]) -> Callable[[], None]:
 def state_of(trainer: Trainer) -> dict[str, Any]:
     """What a checkpoint would hold now. Every rank must ask."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+
+def realign(trainer: Trainer) -> None:
+    """Lightning guesses from the validation interval whether a restored step was counted, and errs if that changed."""
+    if trainer.lightning_module.automatic_optimization:
+        trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step

@@ -69,7 +69,9 @@ def _same(saved: Any, given: Any) -> bool:
     if saved != given and all(isinstance(each, str) and each.startswith("selftaught.") for each in (saved, given)):
         with suppress(ImportError, AttributeError, ValueError):
             return pkgutil.resolve_name(saved) is pkgutil.resolve_name(given)
-    return saved == given or (isinstance(given, str) and saved == os.path.abspath(given))
+    if isinstance(saved, str) and isinstance(given, str) and (os.path.isabs(saved) or os.path.isabs(given)):
+        return os.path.abspath(saved) == os.path.abspath(given)
+    return saved == given
 
 
 def fixed(settings: Layer, changeable: set[str]) -> dict[str, Any]:
