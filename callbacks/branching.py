@@ -27,6 +27,7 @@ class Branching(Callback):
         self._settings, self._run_dir = run_settings, run_settings.run_dir
         self._branch: Branch | None = None
         self._checkpoint: dict[str, Any] | None = None
+        self._record: branches.Record = {}
         self._skips: list[list[int]] = []
         self._undo: Callable[[], None] | None = None
 
@@ -35,11 +36,13 @@ class Branching(Callback):
             self._checkpoint, self._branch = checkpoint, None
             self._record = branches.record_of(self._run_dir) or {}
             if self._record.get("step") == checkpoint["global_step"]:
-                self._branch = self._compare(trainer)
+                self._branch = self._compare(trainer, checkpoint)
         return self._branch
 
-    def _compare(self, trainer: Trainer) -> Branch:
+    def _compare(self, trainer: Trainer, checkpoint: dict[str, Any]) -> Branch:
         parent = branches.parent_settings(self._run_dir)
+        if not parent:
+            return _from_unknown(trainer, checkpoint)
         changes = settings.changes(parent, self._settings.current(trainer))
         changes.pop("trainer.max_steps", None)  # a pause changes nothing
         if self._settings.parsed is None and "PL_GLOBAL_SEED" not in os.environ:  # the script has chosen none
@@ -83,13 +86,21 @@ class Branching(Callback):
         if trainer.is_global_zero:
             branches.save(self._record | {"changes": branch.changes}, self._run_dir)
             skipping = f"\n  steps {branches.described(self._skips)} are skipped" if self._skips else ""
+            if not branch.parent:
+                log.warning("The parent's settings are unknown. Keep its seed, sampler, environments and batch size.")
             log.warning(
                 "%s branches from %s at step %d%s",
                 *(self._run_dir, self._record.get("parent") or self._record.get("checkpoint"), step),
-                f":{lines}" if (lines := settings.listing(branch.changes) + skipping) else ", with the same settings.",
+                f":{lines}"
+                if (lines := settings.listing(branch.changes) + skipping)
+                else ", with the same settings."
+                if branch.parent
+                else ".",
             )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for logger in trainer.loggers if self._record else ():
+            logger.log_hyperparams({f"branch.{key}": self._record.get(key) for key in ("parent", "step")})
         if any(last > trainer.global_step for _, last in self._skips):
             self._undo = branch_loop.skip(trainer, self._skips)
 
@@ -103,6 +114,13 @@ class Branching(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._skips:
             checkpoints.header(checkpoint)["skip_steps"] = self._skips
+
+
+def _from_unknown(trainer: Trainer, checkpoint: dict[str, Any]) -> Branch:
+    """Its counts show how many batches made a step."""
+    now, cursor = trainer.accumulate_grad_batches, checkpoint.get("experience", {}).get("cursor")
+    before = cursor // checkpoint["global_step"] if cursor else now
+    return Branch({}, {"trainer.accumulate_grad_batches": (before, now)} if before != now else {})
 
 
 def _related(path: str, kind: type) -> bool:

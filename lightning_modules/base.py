@@ -179,7 +179,7 @@ class Learner(Recorded, LightningModule):
         own = checkpoint.get(checkpoints.HEADER, {})
         design = own.get("design", {}).get(self.DESIGN)
         if "design" not in own and (branch := branches.at(self._trainer, checkpoint)):
-            design = branch.parent["model"].get("init_args", {}).get(self.DESIGN)
+            design = branch.parent.get("model", {}).get("init_args", {}).get(self.DESIGN)
         if not self._built:
             self._adopt(design)
             self._build(saved)

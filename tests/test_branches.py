@@ -217,6 +217,16 @@ def test_a_released_run_branches(cli, name, monkeypatch):
     assert_same_run(name, "same")
 
 
+def test_a_released_checkpoint_without_its_settings_branches_under_given_ones(cli, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "format-1", "stored", symlinks=True))
+    Path("reptile/config.yaml").rename("recipe.yaml")
+    assert "Give them with --config" in cli(*branch("reptile"), status=2).err
+    changes = ["--model.lr", 0, "--trainer.accumulate_grad_batches", 2, "--trainer.max_steps", 4]
+    assert "settings are unknown" in cli(*branch("reptile", "--config", "recipe.yaml", *changes)).err
+    assert same_weights("reptile", "child")
+    assert [row["step"] for row in rows_of("child")] == ["1", "2", "3", "4"]
+
+
 # Scripts
 
 

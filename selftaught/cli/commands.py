@@ -32,13 +32,11 @@ def run(command: str, arguments: list[str]) -> None:
     layers = [configs.read(configs.find(name)) for name in given.config]
     if any(flag in ("-h", "--help") or flag.partition("=")[0].endswith(".help") for flag in flags):
         Parsed(command, layers, flags, Path())
-    for layer in layers:
-        given.run_dir = given.run_dir or layer.get("run_dir")
-    for name in ("ckpt_path", "branch_from", "skip_steps"):
+    for name in ("run_dir", "ckpt_path", "branch_from", "skip_steps"):
         values = [vars(given)[name], *(layer.pop(name, None) for layer in reversed(layers))]
         vars(given)[name] = next((str(each) for each in values if each is not None), None)
-        if vars(given)[name] == "":
-            raise UserError(f"{name} is empty.")
+    if "" in (given.branch_from, given.skip_steps):  # as a shell makes of a variable that is not set
+        raise UserError("--branch_from and --skip_steps cannot be empty.")
     if command not in ("fit", "prepare") and (given.branch_from or given.skip_steps):
         raise UserError(f"{command} takes neither --branch_from nor --skip_steps. They are fit's.")
     try:

@@ -48,6 +48,8 @@ def fit(command: str, given: argparse.Namespace, layers: list[Layer], flags: lis
     origin = branches.Origin(directory, given.branch_from, given.skip_steps) if given.branch_from else None
     start = _start_of(directory, given.ckpt_path)
     if not any(map(stored.is_recipe, layers)):
+        if origin is not None and not origin.settings:
+            raise UserError(f"{given.branch_from} does not hold its run's settings. Give them with --config.")
         if origin is not None:
             layers = stored.completed(stored.for_branching(origin.settings), layers, flags)
         elif saved := stored.saved(run_dir, start.path):

@@ -45,17 +45,21 @@ def retune(trainer: Trainer, checkpoint: dict[str, Any], branch: Branch) -> None
             checkpoint["optimizer_states"][place] = fresh
             if trainer.is_global_zero:
                 log.warning("The optimiser is another than the parent's, so its state starts afresh.")
-        elif id(inner) in scheduled or branch.alters("model"):
+        elif id(inner) in scheduled or _may_retune(branch):
             for old, new in zip(saved["param_groups"], fresh["param_groups"], strict=True):
                 # Other entries may be state, as in optimisers that find their own rate.
                 old.update({key: new[key] for key in new if key in arguments or key.endswith(("lr", "momentum"))})
+
+
+def _may_retune(branch: Branch) -> bool:
+    return branch.alters("model") or not branch.parent
 
 
 def _is_other_optimizer(saved: dict[str, Any], fresh: dict[str, Any], arguments: set[str], branch: Branch) -> bool:
     old, new = (
         [(len(group["params"]), group.keys() & arguments) for group in each["param_groups"]] for each in (saved, fresh)
     )
-    return branch.alters("model") and (old != new or any(key.endswith(".optimizer") for key in branch.changes))
+    return _may_retune(branch) and (old != new or any(key.endswith(".optimizer") for key in branch.changes))
 
 
 def _replay_schedulers(trainer: Trainer, checkpoint: dict[str, Any]) -> set[int]:

@@ -5,6 +5,7 @@ state to the changes. From the next checkpoint on, it is a run like any other.
 """
 
 import json
+import os
 import re
 import shutil
 import time
@@ -30,7 +31,7 @@ _WAIT_SECONDS = 1800
 @dataclass(frozen=True)
 class Branch:
     parent: settings.Layer
-    """The parent's settings."""
+    """The parent's settings, or nothing if it did not keep them."""
     changes: dict[str, tuple[Any, Any]]
     """Each changed setting's value before and after, by the name of its flag."""
 
@@ -82,11 +83,18 @@ def parent_settings(run_dir: Path) -> settings.Layer:
     return read_yaml(run_dir / PARENT) or {}
 
 
+def _run_of(checkpoint: Path) -> Path | None:
+    """A script's run may have no `config.yaml`."""
+    beside = checkpoint.parent.parent
+    is_run = checkpoints.CheckpointFolder(beside).path == checkpoint.parent and (beside / METRICS).is_file()
+    return beside if is_run else settings.run_dir_of(checkpoint)
+
+
 class Origin:
     """Where a run is asked to branch from. Asking again for the same is how the same command resumes it."""
 
     def __init__(self, directory: Directory, source: str | Path, skip_steps: str | None) -> None:
-        self._directory, self._given = directory, Path(source).expanduser().absolute()
+        self._directory, self._given = directory, Path(os.path.abspath(os.path.expanduser(source)))
         self._skips = steps_in(skip_steps) if skip_steps else []
         self._record = record_of(directory.path)
         self.is_new = not directory.checkpoints.candidates()
@@ -104,12 +112,7 @@ class Origin:
                 f"{self._path} has already trained on step {early[0][0]}, since it holds step {self._step}. "
                 "To skip it, branch from an earlier checkpoint."
             )
-        if not (stored := settings.stored(checkpoint, self._path)):
-            raise UserError(
-                f"{self._path} does not hold its run's settings, and lies in no run directory with a {settings.FILE}. "
-                "Put it back there, or start a new run from its weights with --model.init_from."
-            )
-        self.settings = stored
+        self.settings = settings.stored(checkpoint, self._path) or {}
 
     def _require_same(self) -> None:
         record, run_dir = self._record, self._directory.path
@@ -125,7 +128,7 @@ class Origin:
 
     def create(self) -> None:
         """Fill the directory, which is claimed and clear. Its checkpoint comes last, and makes it a run."""
-        run_dir, parent = self._directory.path, settings.run_dir_of(self._path)
+        run_dir, parent = self._directory.path, _run_of(self._path)
         inherited = [each for each in self._header.get("skip_steps", []) if each[1] > self._step]
         record = {
             "parent": parent and str(parent),

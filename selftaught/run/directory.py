@@ -93,4 +93,5 @@ def _tested_step(path: Path, recorded: bool = False) -> int | None:
 
 
 def _has_content(path: Path) -> bool:
-    return path.name != METRICS or path.stat().st_size > len("step\n")
+    """A test of the starting weights owes nothing to an earlier run."""
+    return path.stat().st_size > len("step\n") if path.name == METRICS else _tested_step(path) != 0
