@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 
+from selftaught.callbacks.gradient_norm import GradientNorm
 from selftaught.errors import DivergenceError
 from selftaught.run import loop
 from selftaught.run.checkpoints import CheckpointFolder
@@ -15,10 +16,14 @@ from selftaught.run.protocols import KeepsRun
 from selftaught.strategies import shards
 
 
-class DivergenceGuard(Callback):
-    """Checks each step's losses and new weights. If any rank's are not finite, all ranks raise `DivergenceError`."""
+class DivergenceGuard(GradientNorm):
+    """Checks each step's losses and new weights. If any rank's are not finite, all ranks raise `DivergenceError`.
+
+    It also logs `train/grad_norm`, the gradient's norm before clipping, unless the module logs that name itself.
+    """
 
     def __init__(self) -> None:
+        super().__init__()
         self._loss_total: torch.Tensor | float = 0.0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -44,6 +49,7 @@ class DivergenceGuard(Callback):
                 f"{'the weights are' if loss_finite else 'the loss is'} not finite. This step was not saved. "
                 f"{_last_good(trainer)} A new run with a lower learning rate often helps."
             )
+        self._log_norm(trainer)
 
 
 def _last_good(trainer: Trainer) -> str:

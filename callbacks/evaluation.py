@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.seed import isolate_rng
 
 from selftaught.callbacks.periodic import EveryEnvSteps
 from selftaught.errors import UserError, require_at_least
@@ -16,6 +17,8 @@ from selftaught.run import loop
 
 class Evaluation(EveryEnvSteps):
     """Plays the validation seeds, logs `eval/...`, and saves `checkpoints/best.ckpt` at each new best.
+
+    It also plays them before the first step, unless the Trainer's `num_sanity_val_steps` is 0. That counts for no best.
 
     Args:
         every_n_env_steps: Environment steps between evaluations. The end of the run has one too.
@@ -39,11 +42,26 @@ class Evaluation(EveryEnvSteps):
         self.max_steps = max_steps
         self.monitor = monitor.removeprefix("eval/")
         self.best = -math.inf
+        self._untrained: dict[str, float] = {}
 
-    def act(self, trainer: Trainer, pl_module: LightningModule, data: Episodic) -> None:
+    def _play(self, data: Episodic) -> dict[str, float]:
         summary = data.evaluate(self.episodes, self.max_steps).summary()
         if self.monitor not in summary:
             raise UserError(f"Evaluation cannot monitor {self.monitor}. This environment gives: {', '.join(summary)}.")
+        return summary
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.global_step and trainer.num_sanity_val_steps:  # type: ignore[attr-defined]
+            with isolate_rng(include_cuda=pl_module.device.type == "cuda"):
+                self._untrained = self._play(self._data)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        summary, self._untrained = self._untrained, {}
+        if summary:
+            loop.log_start(trainer, {f"eval/{name}": value for name, value in summary.items()})
+
+    def act(self, trainer: Trainer, pl_module: LightningModule, data: Episodic) -> None:
+        summary = self._play(data)
         self.LATE_METRICS = ()  # from now on, a name that is missing will never come
         loop.measure(trainer, scores := {f"eval/{name}": value for name, value in summary.items()})
         loop.log_row(trainer, scores | {"train/env_steps": data.env_steps}, always=True)

@@ -62,12 +62,24 @@ class Progress(ProgressBar):
         self._open("Predicting", 0.0)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit":
+        if trainer.state.fn != "fit" or trainer.sanity_checking:
             self._open("Validating", 0.0)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit":
+        if trainer.state.fn != "fit" or trainer.sanity_checking:
             self._close()
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._meter and trainer.sanity_checking:
+            self._meter.update((batch_idx + 1) / trainer.num_sanity_val_batches[dataloader_idx])
 
     def on_test_batch_end(
         self,

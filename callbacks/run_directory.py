@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from selftaught.callbacks import DivergenceGuard, Preemption, Progress, Throughput, Tracking
 from selftaught.callbacks.branching import Branching
 from selftaught.callbacks.checkpointer import Checkpointer
+from selftaught.callbacks.first_validation import FirstValidation
 from selftaught.callbacks.results import Results
 from selftaught.callbacks.settings import Settings
 from selftaught.errors import UserError, require_at_least
@@ -26,7 +27,7 @@ TRAINER_DEFAULTS: dict[str, Any] = {
     # The DataModule ends the run, so epochs neither limit it nor time its validation.
     "max_epochs": -1,
     "check_val_every_n_epoch": None,
-    "num_sanity_val_steps": 0,
+    "num_sanity_val_steps": -1,  # a whole validation, which is logged as step 0
     "enable_model_summary": False,
 }
 log = logging.getLogger(__name__)
@@ -82,7 +83,7 @@ class RunDirectory:
         saving = {"every_n_train_steps": self._every_n_train_steps, "keep": self._keep}
         described = class_paths.describe_arguments(arguments | {key: _as_list(arguments.get(key)) for key in _LISTS})
         given = _as_list(arguments.pop("callbacks", None))
-        defaults: list[Callback] = [DivergenceGuard(), Throughput(), Preemption()]
+        defaults: list[Callback] = [DivergenceGuard(), Throughput(), Preemption(), FirstValidation()]
         trackers = _as_list(arguments.pop("logger", None))
         if any(isinstance(each, WandbLogger | TensorBoardLogger) for each in trackers):
             defaults.append(Tracking())

@@ -43,7 +43,8 @@ class Tracking(Recorded, Callback):
         self._shown = self._due(trainer)
         self._ours = [logger for logger in trainer.loggers if isinstance(logger, Wandb)]
         for logger in self._ours:
-            logger.begin(next(iter(_position(trainer)), None))
+            logger.position = _position(trainer)
+            logger.begin(next(iter(logger.position), None))
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         for logger in self._ours:

@@ -15,6 +15,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 
 from selftaught.errors import UserError
+from selftaught.run.metrics_file import MetricsFile
+from selftaught.run.protocols import Counted
 
 
 def require_stoppable(trainer: Trainer) -> None:
@@ -116,6 +118,36 @@ def log_row(trainer: Trainer, metrics: Mapping[str, float], always: bool = False
         trainer._logger_connector._logged_metrics.update(published)
         for logger in trainer.loggers:
             logger.log_metrics(dict(metrics), logged_step(trainer))
+
+
+def log_start(trainer: Trainer, metrics: Mapping[str, float]) -> None:
+    """Log figures of the untrained weights as step 0, where no monitor sees them."""
+    data = trainer.datamodule  # type: ignore[attr-defined]
+    axes = {f"train/{unit}": 0 for unit in (data.consumed if isinstance(data, Counted) else ())}
+    for logger in trainer.loggers:
+        logger.log_metrics(axes | dict(metrics), -1 if isinstance(logger, MetricsFile) else 0)
+
+
+def logged_elsewhere(trainer: Trainer, name: str) -> bool:
+    """Whether `name` has gone through `self.log` in training, or straight into the current step's row."""
+    rows = [logger.last_row for logger in trainer.loggers if isinstance(logger, MetricsFile)]
+    in_row = any(name in row and int(row["step"]) > logged_step(trainer) for row in rows)
+    return in_row or any(each.meta.name == name for each in trainer.fit_loop.epoch_loop._results.values())
+
+
+def sanity_check_is_whole(trainer: Trainer) -> bool:
+    validation = trainer.fit_loop.epoch_loop.val_loop
+    return validation.max_batches == validation._max_batches
+
+
+def validation_figures(trainer: Trainer) -> dict[str, float]:
+    """What the validation that is ending has logged, for all its loaders. All ranks must ask together."""
+    results, figures = trainer.fit_loop.epoch_loop.val_loop._results, {}
+    for loader in [*dict.fromkeys(each.meta.dataloader_idx for each in results.values()), None]:
+        results.dataloader_idx = loader
+        figures |= {name: float(value) for name, value in results.metrics(on_step=False)["log"].items()}
+    figures.pop("step", None)  # with which a module chooses the loggers' step
+    return figures
 
 
 def measure(trainer: Trainer, metrics: Mapping[str, float]) -> None:
