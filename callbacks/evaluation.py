@@ -51,7 +51,7 @@ class Evaluation(EveryEnvSteps):
         return summary
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.global_step and trainer.num_sanity_val_steps:  # type: ignore[attr-defined]
+        if not trainer.global_step and trainer.num_sanity_val_steps:
             with isolate_rng(include_cuda=pl_module.device.type == "cuda"):
                 self._untrained = self._play(self._data)
 

@@ -34,5 +34,5 @@ class FirstValidation(Callback):
     def _leave(self, trainer: Trainer) -> None:
         """Even an idle callback costs time in every hook."""
         trainer.callbacks = [each for each in trainer.callbacks if each is not self]  # type: ignore[attr-defined]
-        if trainer.num_sanity_val_steps == math.inf:  # type: ignore[attr-defined]
-            trainer.num_sanity_val_steps = 0  # type: ignore[attr-defined]  # or each later `fit` would repeat it
+        if trainer.num_sanity_val_steps == math.inf:
+            trainer.num_sanity_val_steps = 0  # or each later `fit` would repeat it

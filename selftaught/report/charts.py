@@ -1,96 +1,173 @@
 """Charts as SVG images. Their labels stay text, which the browser draws in any script."""
 
+import colorsys
 import io
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from selftaught.machine.console import printable
+from selftaught.report.bands import Band, band, spread
+from selftaught.report.curves import Curve
 from selftaught.report.markup import Html, image
-from selftaught.report.runs import Curve
 
-_POINTS = 600
-_COLOURS = [matplotlib.colormaps["tab20"]((2 * number + number // 10) % 20) for number in range(20)]
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 9}
+_NARROW, _WIDE, _HEIGHT, _ROW = 4.2, 6.3, 2.7, 0.16  # inches
+_LEGEND, _ROW_LABEL = 24, 30
+GREY = "#b8bcc2"
 
 
-def _label(text: str) -> str:
+class Palette(dict[str, str]):
+    """A name gets the next colour when it is first asked for, and keeps it."""
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        for name in names:
+            self[name]
+
+    def __missing__(self, name: str) -> str:
+        if (number := len(self)) < 20:
+            colour = matplotlib.colormaps["tab20"]((2 * number + number // 10) % 20)[:3]
+        else:  # the golden angle keeps neighbours apart
+            colour = colorsys.hsv_to_rgb(number * 0.381966 % 1, 0.75, 0.55 + 0.15 * (number % 3))
+        return self.setdefault(name, to_hex(colour))
+
+
+def _label(text: str, most: int = 40) -> str:
     text = " ".join(printable(text).split())
-    return text if len(text) <= 40 else f"{text[:12]}…{text[-27:]}"
+    return text if len(text) <= most else f"{text[: most // 3]}…{text[most // 3 - most + 1 :]}"
 
 
 @contextmanager
-def _drawing(title: str, across: str, size: tuple[float, float], done: list[Html]) -> Iterator[Axes]:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+def _drawing(
+    title: str, across: str, size: tuple[float, float], done: list[Html], key: Mapping[str, str], left: float = 0.6
+) -> Iterator[Axes]:
+    """`key` has the legend's colours by name, and lies below. Margins are fixed: to fit them doubles a chart's time."""
+    width, names = size[0], [f" {_label(name, int(size[0] * 14))}" for name in key]
+    columns = max(1, int(width / (0.55 + 0.062 * max(map(len, names), default=0))))
+    bottom = 0.3 + 0.15 * bool(across) + _ROW * -(-len(names) // columns) + 0.1 * bool(names)
+    height = size[1] + bottom - 0.45
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(), np.errstate(all="ignore"):  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(size, layout="constrained")
-        axes = figure.add_subplot(xlabel=across)
-        axes.set_title(printable(title), loc="left", fontsize=10)
+        figure = Figure((width, height))
+        axes = figure.add_axes((left / width, bottom / height, 1 - (left + 0.2) / width, 1 - (bottom + 0.4) / height))
+        axes.set_xlabel(across)
+        figure.text(0.05 / width, 1 - 0.18 / height, _label(title, int(width * 12)), fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
+        if names:
+            patches = [Patch(color=colour) for colour in key.values()]
+            spacing = {"labelspacing": 0.3, "columnspacing": 1.2, "handlelength": 1.2, "handletextpad": 0.3}
+            figure.legend(patches, names, loc="lower left", ncols=columns, fontsize=8, frameon=False, **spacing)
         yield axes
         figure.savefig(svg := io.BytesIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Type", "Format")))
     done.append(image(svg.getvalue(), "svg+xml", title))
 
 
-def _thinned(values: np.ndarray) -> np.ndarray:
-    """Means of neighbouring points, along the last axis."""
-    length = values.shape[-1]
-    starts = np.arange(0, length, -(-length // _POINTS))
-    return np.add.reduceat(values, starts, axis=-1) / np.diff(starts, append=length)
+def _name_rows(axes: Axes, names: Sequence[str]) -> None:
+    axes.set_yticks(range(len(names)), [_label(name, _ROW_LABEL) for name in names])
+
+
+def _room_for(names: Iterable[str]) -> float:
+    return 0.3 + 0.075 * min(_ROW_LABEL, max(map(len, names)))
 
 
 def _count_across(axes: Axes) -> None:
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
-def lines(title: str, across: str, curves: Mapping[str, Curve | None], wide: bool = False) -> Html:
-    """A name keeps its colour by its place in `curves`, so give None for one that has nothing here."""
+def _draw(axes: Axes, seeds: Band, colour: str) -> None:
+    """Dashed where only some of the seeds have a value."""
+    marker = "o" if len(seeds.across) <= 30 else ""
+    if not seeds.complete.all():
+        axes.plot(seeds.across, seeds.mean, color=colour, linestyle="--", linewidth=1, marker=marker and ".")
+    if len(seeds.across) == 1 and np.isfinite(seeds.low).all():
+        axes.vlines(seeds.across, seeds.low, seeds.high, color=colour, alpha=0.3, linewidth=6)
+    elif np.isfinite(seeds.low).any():
+        axes.fill_between(seeds.across, seeds.low, seeds.high, color=colour, alpha=0.18, linewidth=0)
+    whole = np.where(seeds.complete, seeds.mean, np.nan)
+    lone = seeds.complete.sum() == 1
+    axes.plot(seeds.across, whole, color=colour, marker="o" if lone else marker, markersize=3, linewidth=1.3)
+
+
+def lines(
+    title: str,
+    across: str,
+    curves: Mapping[str, Sequence[Curve]],
+    colours: Palette,
+    named: bool = True,
+    marks: Sequence[tuple[str, float]] = (),
+) -> Html:
+    """A line for each name, with a band where it has several seeds. `marks` are where a name's run was branched."""
     done: list[Html] = []
-    with _drawing(title, across, (8, 3.2) if wide else (4.2, 2.7), done) as axes:
-        for number, curve in enumerate(curves.values()):
-            if curve is not None:
-                marker = "o" if len(curve.steps) <= 30 else ""
-                axes.plot(*_thinned(np.array(curve)), color=_COLOURS[number % 20], marker=marker, markersize=3)
+    key = {name: colours[name] for name in curves if named and len(curves) <= _LEGEND}
+    with _drawing(title, across, (_NARROW, _HEIGHT), done, key) as axes:
+        for name, seeds in curves.items():
+            _draw(axes, band(seeds), colours[name])
+        axes.update_datalim([(0, 0)], updatey=False)
+        for name, place in marks:
+            axes.axvline(place, color=colours[name], linestyle=":", linewidth=1.2)
+        # The interval of two seeds is many times as wide as they are apart, and would flatten every curve.
+        values = np.concatenate([curve.values for seeds in curves.values() for curve in seeds])
+        if 0 < (room := np.ptp(values) / 2) < np.inf:
+            low, high = axes.get_ylim()
+            axes.set_ylim(max(low, values.min() - room), min(high, values.max() + room))
+        axes.ticklabel_format(axis="y", scilimits=(-3, 5), useOffset=bool(room < np.abs(values).max() * 1e-3))
         _count_across(axes)
         axes.grid(alpha=0.25)
-        if len(curves) > 1 or wide:
-            names = [_label(name) for name, curve in curves.items() if curve is not None]
-            where: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if wide else {}
-            axes.legend(axes.lines, [f" {name}" for name in names], fontsize=8, frameon=False, **where)
     return done[0]
 
 
-def shares(title: str, steps: np.ndarray, parts: Mapping[str, np.ndarray]) -> Html:
+def shares(title: str, steps: np.ndarray, parts: Mapping[str, np.ndarray], colours: Sequence[str]) -> Html:
+    """The first part lies on top."""
     done: list[Html] = []
-    with _drawing(title, "step", (8, 3.6), done) as axes:
-        heights = _thinned(np.array(list(parts.values())))
+    with _drawing(title, "step", (_WIDE, 3.2), done, key := dict(zip(parts, colours, strict=False))) as axes:
+        heights = np.array(list(parts.values()))
         if len(steps) == 1:
             steps, heights = np.array([0, *steps]), heights.repeat(2, 1)
-        bands = axes.stackplot(_thinned(steps), heights, colors=_COLOURS)
-        names = [f" {_label(name)}" for name in parts]
-        axes.legend(bands[::-1], names[::-1], fontsize=8, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+        axes.stackplot(steps, heights[::-1], colors=list(key.values())[::-1])
         axes.margins(0)
         _count_across(axes)
     return done[0]
 
 
-def ratios(title: str, across: str, values: Mapping[str, float]) -> Html:
+def dots(
+    title: str, items: Sequence[str], figures: Mapping[str, Sequence[Sequence[float]]], colours: Palette, named: bool
+) -> Html:
+    """`figures` has the seeds' values by variant and item. Unless variants are `named`, items give the colours."""
+    done: list[Html] = []
+    key = {name: colours[name] for name in figures if named and len(figures) <= _LEGEND}
+    size = (_WIDE, 1 + len(items) * (0.14 + 0.06 * len(figures)))
+    with _drawing(title, "", size, done, key, _room_for(items)) as axes:
+        for number, (name, rows) in enumerate(figures.items()):
+            mean, low, high = np.transpose([spread(np.array(values, float)) for values in rows])
+            places = np.arange(len(items)) + 0.7 * ((number + 0.5) / len(figures) - 0.5)
+            colour = [colours[name if named else item] for item in items]
+            axes.hlines(places, low, high, colors=colour, linewidth=1.2)
+            axes.scatter(mean, places, s=16, c=colour, zorder=3)
+        _name_rows(axes, items)
+        axes.set_ylim(len(items) - 0.5, -0.5)
+        axes.xaxis.set_major_locator(MaxNLocator(5))
+        axes.grid(alpha=0.25)
+    return done[0]
+
+
+def ratios(title: str, across: str, values: Mapping[str, float], colours: Palette) -> Html:
     """Bars that start from 1."""
     done: list[Html] = []
-    ordered = sorted(values.items(), key=lambda each: each[1])
-    with _drawing(title, across, (8, 1 + 0.22 * len(ordered)), done) as axes:
-        colours = [_COLOURS[0 if value >= 1 else 1] for _, value in ordered]
-        bars = axes.barh(range(len(ordered)), [value - 1 for _, value in ordered], left=1, color=colours)
-        axes.bar_label(bars, [f"{value:.3f}" for _, value in ordered], padding=3, fontsize=8)
-        axes.set_yticks(range(len(ordered)), [_label(name) for name, _ in ordered])
+    ordered = sorted(values, key=values.__getitem__)
+    with _drawing(title, across, (8, 1.1 + 0.22 * len(ordered)), done, {}, _room_for(ordered)) as axes:
+        fills = [colours[name] for name in ordered]
+        bars = axes.barh(range(len(ordered)), [values[name] - 1 for name in ordered], left=1, color=fills)
+        axes.bar_label(bars, [f"{values[name]:.3f}" for name in ordered], padding=3, fontsize=8)
+        _name_rows(axes, ordered)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.use_sticky_edges = False
         axes.margins(0.12, 0.02)

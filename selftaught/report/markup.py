@@ -26,10 +26,21 @@ def table(columns: Sequence[object], rows: Iterable[Sequence[object]]) -> Html:
     return tag("div", tag("table", head, *body), style="wide")
 
 
+def figure(value: float) -> str:
+    whole = abs(value) < 1e15 and (float(value).is_integer() or abs(value) >= 1000)
+    return f"{value:,.0f}" if whole else f"{value:.4g}"
+
+
 def _cell(value: object) -> object:
-    if isinstance(value, float):
-        return f"{value:,.0f}" if value.is_integer() or abs(value) >= 1000 else f"{value:.4g}"
-    return "" if value is None else value
+    return figure(value) if isinstance(value, int | float) else "" if value is None else value
+
+
+def folded(summary: str, content: Html, opened: bool = False) -> Html:
+    return Html(f"<details{' open' * opened}>{tag('summary', summary)}{content}</details>\n")
+
+
+def grid(pictures: Iterable[Html]) -> Html:
+    return tag("div", *pictures, style="grid")
 
 
 def image(content: bytes, kind: str, description: str) -> Html:

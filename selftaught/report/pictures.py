@@ -14,15 +14,17 @@ import numpy as np
 
 from selftaught.files.text import open_text
 from selftaught.report import charts
+from selftaught.report.curves import POINTS, Curve
 from selftaught.report.markup import Html, image, table, tag
-from selftaught.report.runs import Curve, Run
+from selftaught.report.runs import Run
 
 log = logging.getLogger(__name__)
 _TOPICS, _PROGRAMS, _TEXT = 16, 100, 2000
 
 
-def pictures_of(run: Run) -> list[Html]:
-    return [*_topic_mixture(run), *_episode(run), *_rewards(run), *_answers(run), *_speedups(run)]
+def pictures_of(run: Run, colours: charts.Palette, play: bool) -> list[Html]:
+    drawn = [*_topic_mixture(run, colours), *_rewards(run, colours), *_speedups(run, colours)]
+    return [*drawn, *_episode(run, play), *_answers(run)]
 
 
 def _matching(run: Run, pattern: str) -> dict[str, Curve]:
@@ -30,25 +32,29 @@ def _matching(run: Run, pattern: str) -> dict[str, Curve]:
     return {match[1]: run.curves[match[0]] for match in matches if match}
 
 
-def _topic_mixture(run: Run) -> list[Html]:
+def _topic_mixture(run: Run, colours: charts.Palette) -> list[Html]:
     if not (topics := _matching(run, "topic_weight/(.*)")):
         return []
     steps = np.unique(np.concatenate([curve.steps for curve in topics.values()]))
+    steps = np.union1d(steps[:: -(-len(steps) // POINTS)], steps[-1])
     weights = {name: np.interp(steps, *curve) for name, curve in topics.items()}
     ranked = sorted(weights, key=lambda name: -weights[name].mean())
-    shown = {name: weights[name] for name in ranked[:_TOPICS]}
+    shown = {name: weights[name] for name in sorted(ranked[:_TOPICS])}
+    fills = [colours[name] for name in shown]
     if others := ranked[_TOPICS:]:
         shown[f"{len(others)} other topics"] = np.sum([weights[name] for name in others], 0)
-    return [charts.shares("Topic mixture", steps, shown)]
+    return [charts.shares("Topic mixture", steps, shown, [*fills, charts.GREY])]
 
 
-def _episode(run: Run) -> list[Html]:
-    """The newest weights play, unless the run has a recording that is as new."""
-    if "data.record_to" not in run.settings or not (saved := list(run.path.glob("checkpoints/last.ckpt"))):
+def _episode(run: Run, play: bool) -> list[Html]:
+    """With `play`, the newest weights play, unless the run has a recording that is as new."""
+    if "data.record_to" not in run.settings:
         return []
     recordings = [*run.path.glob("episode.gif"), *run.path.glob("episodes/*.gif")]
     newest = max(recordings, key=lambda path: path.stat().st_mtime, default=None)
-    if newest is None or newest.stat().st_mtime < saved[0].lstat().st_mtime:
+    saved = list(run.path.glob("checkpoints/last.ckpt"))
+    outdated = bool(saved) and (newest is None or newest.stat().st_mtime < saved[0].lstat().st_mtime)
+    if outdated and play:
         log.info("Playing an episode of %s.", run.name)
         with tempfile.TemporaryDirectory() as scratch:
             gif = Path(scratch, "episode.gif")
@@ -56,14 +62,18 @@ def _episode(run: Run) -> list[Html]:
             done = subprocess.run([sys.executable, "-m", "selftaught", *command], capture_output=True, text=True)
             if gif.is_file():
                 return [image(gif.read_bytes(), "gif", "An episode"), tag("p", "An episode with the newest weights.")]
-        if newest is None:
-            return [tag("p", "No episode: ", done.stderr.strip().rpartition("\n")[2].removeprefix("selftaught: "))]
-    return [image(newest.read_bytes(), "gif", "An episode"), tag("p", f"The episode in {newest.name}.")]
+        note = "No new episode: " + done.stderr.strip().rpartition("\n")[2].removeprefix("selftaught: ")
+    else:
+        note = "`report --play` plays an episode with the newest weights." * outdated
+    if newest is None:
+        return [tag("p", note, style="note")] if note else []
+    return [image(newest.read_bytes(), "gif", "An episode"), tag("p", f"The episode in {newest.name}. {note}".strip())]
 
 
-def _rewards(run: Run) -> list[Html]:
+def _rewards(run: Run, colours: charts.Palette) -> list[Html]:
     kinds = _matching(run, "rollout/(.*)_reward") if "train/round" in run.curves else {}
-    return [charts.lines("Mean reward by task type", "step", kinds, wide=True)] if kinds else []
+    curves = {kind: [curve] for kind, curve in kinds.items()}
+    return [charts.lines("Mean reward by task type", "step", curves, colours)] if kinds else []
 
 
 def _answers(run: Run) -> list[Html]:
@@ -91,16 +101,16 @@ def _text(text: str) -> Html:
     return tag("pre", text if len(text) <= _TEXT else f"{text[:_TEXT]}…")
 
 
-def _speedups(run: Run) -> list[Html]:
+def _speedups(run: Run, colours: charts.Palette) -> list[Html]:
     for label in ("", "modelled_"):
         prefix, across = f"test/{label}speedup/", f"{label.replace('_', ' ')}speed-up over -O3"
         tested = {name.removeprefix(prefix): value for name, value in run.results.items() if name.startswith(prefix)}
         training = {name: curve.values[-1] for name, curve in _matching(run, f"program_{label}speedup/(.*)").items()}
         for title, values in (
-            (f"Held-out programs, tested at step {run.results.get('step')}", tested),
+            (f"Held-out programs, tested at step {run.results.get('step') or 0:,.0f}", tested),
             ("Training programs: the choices sampled after the latest adaptation. `test` scores others", training),
         ):
             if known := [(name, value) for name, value in values.items() if value is not None]:
                 more = f" (the first {_PROGRAMS} of {len(known)})" * (len(known) > _PROGRAMS)
-                return [charts.ratios(title + more, across, dict(known[:_PROGRAMS]))]
+                return [charts.ratios(title + more, across, dict(known[:_PROGRAMS]), colours)]
     return []

@@ -142,7 +142,8 @@ def sanity_check_is_whole(trainer: Trainer) -> bool:
 
 def validation_figures(trainer: Trainer) -> dict[str, float]:
     """What the validation that is ending has logged, for all its loaders. All ranks must ask together."""
-    results, figures = trainer.fit_loop.epoch_loop.val_loop._results, {}
+    results = trainer.fit_loop.epoch_loop.val_loop._results
+    figures: dict[str, float] = {}
     for loader in [*dict.fromkeys(each.meta.dataloader_idx for each in results.values()), None]:
         results.dataloader_idx = loader
         figures |= {name: float(value) for name, value in results.metrics(on_step=False)["log"].items()}
