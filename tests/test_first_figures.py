@@ -34,7 +34,7 @@ def train(module, data=None, path="run", **options):
 @pytest.mark.parametrize("name", workloads.PARAMS)
 def test_step_0_scores_the_untrained_weights_and_changes_nothing_after_it(cli, request, name):
     fit = [*workloads.command(name, request), "--trainer.val_check_interval", 4, "--trainer.max_steps", 2]
-    fit += ["--data.rounds", 2, "--data.eval_samples", 1] * (name == "rlvr")
+    fit += {"rlvr": ["--data.rounds", 2, "--data.eval_samples", 1], "ppo": ["--data.eval_episodes", 10]}.get(name, [])
     cli(*fit, "--run_dir", "with")
     cli(*fit, "--run_dir", "without", "--trainer.num_sanity_val_steps", 0)
     first, *later = ({key: cell for key, cell in row.items() if cell} for row in rows_of("with"))
@@ -46,6 +46,7 @@ def test_step_0_scores_the_untrained_weights_and_changes_nothing_after_it(cli, r
     table = cli("validate", *fit[1:]).out
     scores = {key: float(cell) for key, cell in first.items() if key.startswith("val/")}
     printed = dict(line.replace("│", " ").split() for line in table.splitlines() if "val/" in line)
+    printed |= {"val/trained_on": 1} if name == "rlvr" else {}  # of the run's problems, which `validate` does not know
     assert scores == pytest.approx({key: float(value) for key, value in printed.items()}, rel=1e-3, abs=1e-3) != {}
     if name == "ppo":
         assert float(first["eval/return_mean"]) == pytest.approx(scores["val/return_mean"])

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -190,7 +191,9 @@ def _by_arrow(text: str, layout: Layout, width: int) -> list[Column] | None:
 def _by_cell(text: str, layout: Layout, names: list[str], line: int, faults: _Faults) -> list[Column]:
     reader = csv.reader(io.StringIO(text), delimiter=layout.delimiter)
     rows = [(line + reader.line_num, row) for row in reader]
-    mark = _decimal_mark("\n".join("\n".join(row) for _, row in rows), layout)
+    columns = ["\n".join(cells) for cells in zip_longest(*(row for _, row in rows), fillvalue="")]
+    usual = _decimal_mark("\n".join(columns), layout)
+    marks = [_shown_mark(cells) or usual for cells in columns]
     values, present = np.full((len(names), len(rows)), np.nan), np.zeros((len(names), len(rows)), bool)
     for place, (number, row) in enumerate(rows):
         if any(map(str.strip, row[len(names) :])):  # the others may lie under the wrong names
@@ -199,20 +202,23 @@ def _by_cell(text: str, layout: Layout, names: list[str], line: int, faults: _Fa
         for column, cell in enumerate(row):
             if cell and (cell := cell.strip()):
                 try:
-                    values[column, place], present[column, place] = _number(cell, mark), True
+                    values[column, place], present[column, place] = _number(cell, marks[column]), True
                 except ValueError:
                     where = f"{cell[:20]!r} on line {number}"
                     faults.add("cell(s) with no clear number", names[column] and f"{names[column]} has", where)
     return list(zip(values, present, strict=True))
 
 
+def _shown_mark(cells: str) -> str | None:
+    marks = [mark for mark, pattern in _DECIMAL.items() if mark in cells and pattern.search(cells)]
+    return marks[0] if len(marks) == 1 else None
+
+
 def _decimal_mark(cells: str, layout: Layout) -> str | None:
     """None if the cells show both, or leave it open."""
     if not re.search(r"\d,\d", cells):
         return "."
-    if len(marks := [mark for mark, pattern in _DECIMAL.items() if pattern.search(cells)]) == 1:
-        return marks[0]
-    return "," if layout.delimiter == ";" and "." not in cells else None
+    return _shown_mark(cells) or ("," if layout.delimiter == ";" and "." not in cells else None)
 
 
 def _number(cell: str, mark: str | None) -> float:
