@@ -79,7 +79,7 @@ def test_loggers_and_callbacks_add_up(cli, fit):
     assert "lr-Muon/pg1" in rows_of("run")[0]
     events = EventAccumulator("run/tensorboard").Reload()
     assert [event.value for event in events.Scalars("topic_weight/code")] == pytest.approx(
-        [float(row["topic_weight/code"]) for row in rows_of("run")]
+        [float(row["topic_weight/code"]) for row in rows_of("run")[1:]]
     )
     sys.modules["wandb"].teardown()
 

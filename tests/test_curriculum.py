@@ -171,7 +171,7 @@ def test_a_library_too_small_to_hold_anything_out_trains_and_test_says_so(cli, f
 def test_bf16(cli, fit, network):
     sizes = ["--model.network.width", 16, "--model.network.heads", 2, "--data.total_steps", 6]
     cli(*fit, "--model.network", network, *sizes, "--trainer.precision", "bf16-mixed", "--run_dir", "run")
-    assert float(rows_of("run")[-1]["val/loss"]) < float(rows_of("run")[0]["train/loss"])
+    assert float(rows_of("run")[-1]["val/loss"]) < float(rows_of("run")[1]["train/loss"])
 
 
 @pytest.mark.quick

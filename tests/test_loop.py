@@ -79,7 +79,7 @@ def test_a_plain_module_resumes_at_the_ends_of_epochs():
     for epochs in range(1, 5):
         train("paused", epochs)
     assert_same_run("through", "paused")
-    assert [row["step"] for row in rows_of("paused") if row["val/loss"]] == ["3", "6", "9", "12"]
+    assert [row["step"] for row in rows_of("paused") if row["val/loss"]] == ["0", "3", "6", "9", "12"]
 
 
 def test_a_plain_trainer_ends_with_the_budget_and_a_finished_run_stays_so():
@@ -130,7 +130,7 @@ def test_a_script_cannot_overwrite_a_run_by_forgetting_to_resume():
     walk("run", max_steps=4, log_every_n_steps=1)
     with pytest.raises(UserError, match="already holds a run"):
         RunDirectory("run").trainer(**QUIET).fit(Regressor(), datamodule=Walk())
-    assert len(rows_of("run")) == 4
+    assert len(rows_of("run")) == 5
 
 
 def test_a_datamodule_feeds_one_run():
@@ -153,7 +153,7 @@ def test_throughput_of_a_plain_module():
     walk("run", log_every_n_steps=4)
     header, *rows = (line.split(",") for line in Path("run/metrics.csv").read_text().splitlines())
     for name in ("throughput/steps_per_second", "throughput/peak_memory_mib"):
-        assert [float(row[header.index(name)]) > 0 for row in rows] == [True] * 3
+        assert [float(row[header.index(name)]) > 0 for row in rows[1:]] == [True] * 3
 
 
 def test_preemption_saves_without_a_run_directory_and_restores_the_handlers(tmp_path):

@@ -379,4 +379,4 @@ def test_the_command_line_takes_a_schedule_and_resumes_with_other_workers_and_te
     other = "{other: {class_path: selftaught.examples.digits.Digits, init_args: {split: val}}}"
     said = cli("fit", "--run_dir", "run", "--data.num_workers", 1, "--data.test", other).err
     assert "began with batches_ahead 0" in said
-    assert [float(row["topic_weight/clean_b"]) for row in rows_of("run")] == [0, 0, 0, 1]
+    assert [float(row["topic_weight/clean_b"]) for row in rows_of("run")[1:]] == [0, 0, 0, 1]

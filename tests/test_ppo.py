@@ -118,7 +118,7 @@ def test_a_pause_after_every_step_changes_nothing(cli, fit):
         cli(*fit, "--run_dir", "paused", "--trainer.max_steps", step)
     assert_same_run("through", "paused")
     assert checkpoint_of("paused")["selftaught"]["finished"]
-    assert [row["train/env_steps"] for row in rows_of("paused") if row["eval/return_mean"]] == ["48", "84"]
+    assert [row["train/env_steps"] for row in rows_of("paused") if row["eval/return_mean"]] == ["0", "48", "84"]
 
 
 @pytest.mark.parametrize(
@@ -165,12 +165,12 @@ def test_the_budget_is_never_rounded_up_and_the_rate_follows_it(cli, budget, tak
     assert ("The last 2 steps" in result.err) == (budget == 77)
     rows = rows_of("run")
     assert rows[-1]["train/env_steps"] == taken
-    assert [float(row["train/lr"]) for row in (rows[0], rows[-1])] == pytest.approx([2e-3, 2e-3 * (1 - 72 / budget)])
+    assert [float(row["train/lr"]) for row in (rows[1], rows[-1])] == pytest.approx([2e-3, 2e-3 * (1 - 72 / budget)])
 
 
 def test_the_best_checkpoint_is_the_one_that_scored_best(cli):
     cli(*CARTPOLE, "--data.total_env_steps", 480, "--model.lr", 0.02, "--data.eval_max_steps", 200, "--run_dir", "run")
-    scores = [float(row["eval/return_mean"]) for row in rows_of("run") if row["eval/return_mean"]]
+    scores = [float(row["eval/return_mean"]) for row in rows_of("run")[1:] if row["eval/return_mean"]]
     printed = dict(
         line.split() for line in cli("validate", "--ckpt_path", "run/checkpoints/best.ckpt").out.splitlines()
     )
@@ -200,7 +200,7 @@ def test_wrappers_and_bf16(cli):
     cli(*CARTPOLE, *flags, "--run_dir", "run")
     results = scored(cli, "run")
     assert results["test/return_mean"] == pytest.approx(results["test/length_mean"] / 4)
-    assert float(rows_of("run")[0]["train/approx_kl"]) < 1e-7
+    assert float(rows_of("run")[1]["train/approx_kl"]) < 1e-7
 
 
 @pytest.mark.parametrize(
@@ -260,7 +260,7 @@ def test_an_export_plays_identically_and_can_start_a_run(env, settings, network,
 
 def test_choices_that_do_not_start_at_zero(cli):
     cli(*CARTPOLE, *toy("Spaces", observations="shifted", actions="shifted"), "--run_dir", "run")
-    assert -1 < float(rows_of("run")[0]["info/size"]) < 1
+    assert -1 < float(rows_of("run")[1]["info/size"]) < 1
     assert "start at 0" in cli("export", "--run_dir", "run", status=2).err
 
 

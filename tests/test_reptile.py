@@ -101,8 +101,8 @@ def test_a_pause_after_every_step_changes_nothing(cli):
     cli("fit", "--run_dir", "paused")
     assert_same_run("through", "paused")
     rows = rows_of("paused")
-    assert [int(row["train/env_steps"]) for row in rows] == [36, 72, 108, 144]
-    assert [bool(row["val/return_mean"]) for row in rows] == [False, True, False, True]
+    assert [int(row["train/env_steps"]) for row in rows] == [0, 36, 72, 108, 144]
+    assert [bool(row["val/return_mean"]) for row in rows] == [True, False, True, False, True]
 
 
 def test_two_ranks_share_uneven_tasks_resume_exactly_and_agree_with_one(cli, monkeypatch):

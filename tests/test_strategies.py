@@ -55,7 +55,10 @@ def test_two_ranks_update_as_one_process_would_and_resume_exactly(cli, request, 
     fit += ["--trainer.gradient_clip_val", 0.01] * (name != "reptile")  # which would hide gradients of the wrong size
     two = [*fit, *two_ranks(strategy), "--trainer.accumulate_grad_batches", 2, "--trainer.val_check_interval", 6]
     spawn(*two, "--run_dir", "two", "--trainer.callbacks", "support.Witness")
-    assert any(key.startswith("val/") for key in rows_of("two")[0])
+    assert [row["step"] for row in rows_of("two") if any(row[key] for key in row if key.startswith("val/"))][:2] == [
+        "0",
+        "3",
+    ]
     batches, built, kept = witnessed()
     assert batches[0] != batches[1]
     if strategy in ("fsdp", "zero3") and name in ("curriculum", "rlvr"):
@@ -64,6 +67,8 @@ def test_two_ranks_update_as_one_process_would_and_resume_exactly(cli, request, 
 
     one = [*fit, "--trainer.accumulate_grad_batches", 4, "--trainer.limit_val_batches", 0]
     cli(*one, "--run_dir", "one", "--trainer.callbacks", "support.Reenactment")
+    norms = [[float(row["train/grad_norm"]) for row in rows_of(each)[-4:]] for each in ("two", "one")]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-2)
     split, single = checkpoint_of("two"), checkpoint_of("one")
     assert split["selftaught"]["module"] == single["selftaught"]["module"]
     # Adam magnifies the rounding of tiny gradients.
@@ -159,7 +164,7 @@ def test_block_blast_acts_evaluates_and_records_in_bf16_and_says_nothing_else(st
     fit = ["fit", "--config", "blockblast", "--config", "tensorboard", *SMALL_PPO, *two_ranks(strategy)]
     fit += ["--trainer.precision", "bf16-mixed", "--trainer.log_every_n_steps", 1, "--data.record_steps", 3]
     result = spawn_cold(*fit, "--run_dir", "run")
-    assert abs(float(rows_of("run")[0]["train/approx_kl"])) < 1e-3
+    assert abs(float(rows_of("run")[1]["train/approx_kl"])) < 1e-3
     assert Path("run/checkpoints/best.ckpt").is_file()
     assert not result.out
     assert [

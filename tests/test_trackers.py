@@ -74,8 +74,9 @@ def test_a_resumed_run_keeps_its_id_and_logs_config_metrics_samples_and_mixture(
     for name in ("train/loss", "train/tokens", "topic_weight/code"):
         expected = pytest.approx([float(row[name]) for row in rows])
         assert [row[name] for row in history() if "train/loss" in row] == expected
-        assert [event.value for event in EventAccumulator("run/tensorboard").Reload().Scalars(name)] == expected
-    assert [row["train/tokens"] for row in history() if "val/loss" in row] == [576, 1152, 1728, 2304]
+        events = EventAccumulator("run/tensorboard").Reload().Scalars(name)
+        assert [event.value for event in events[name == "train/tokens" :]] == expected
+    assert [row["train/tokens"] for row in history() if "val/loss" in row] == [0, 576, 1152, 1728, 2304]
     assert sum("media/samples.path" in row for row in history()) == 5
     assert table("samples")[0]["text"].startswith("<b>def")
     mixture = {f"topic_weight/{row['topic']}": row["weight"] for row in table("topic_mixture")}

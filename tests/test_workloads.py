@@ -28,7 +28,7 @@ def test_bf16_trains_weights_that_stay_in_float32(cli, workload):
 @pytest.mark.parametrize("workload", ["ppo", workloads.RLVR], indirect=True)
 def test_in_bf16_the_first_update_also_sees_the_probabilities_that_were_sampled(cli, workload):
     test_bf16_trains_weights_that_stay_in_float32(cli, workload)
-    first = rows_of("run")[0]
+    first = next(row for row in rows_of("run") if row["step"] == "1")
     assert abs(float(first["train/approx_kl"])) < 1e-3
     assert float(first["train/clip_fraction"]) == 0
 
