@@ -113,7 +113,7 @@ class Parsed(LightningCLI):
     def settings(self) -> Layer:
         """Every setting, defaults included, as plain values."""
         with typed.by_type():
-            settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+            settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False, skip_validation=True))
         return {key: value for key, value in settings.items() if key not in _OF_ONE_START}
 
 

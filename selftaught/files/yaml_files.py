@@ -1,6 +1,7 @@
 """Reading users' YAML files, and naming the settings in them."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ from selftaught.files.text import read_text
 
 _VALUE_LIMIT = 100_000
 _DEPTH_LIMIT = 50
+_SHORT = 4096
 
 
 class Blank(dict):
@@ -36,6 +38,10 @@ class _Loader(_Resolver, yaml.SafeLoader):
             if key.tag == TAG + "bool":  # `no` and `on` are names
                 key.tag = TAG + "str"
         return super().construct_mapping(node, deep)
+
+
+class _FastComposer(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    yaml_implicit_resolvers = _Resolver.yaml_implicit_resolvers
 
 
 class _SettingsLoader(_Loader):
@@ -73,7 +79,7 @@ def load_settings(text: str, origin: str) -> Any:
 
 def _load(text: str, origin: str, loader: type[_Loader]) -> Any:
     try:
-        documents = [node for node in yaml.compose_all(text, loader) if node.value != "" or node.tag != TAG + "null"]
+        documents = [node for node in _composed(text) if node.value != "" or node.tag != TAG + "null"]
         if len(documents) > 1:
             line = documents[1].start_mark.line + 1
             raise UserError(f"{origin}, line {line}: a second YAML document. Remove the ---, or make it another file.")
@@ -90,6 +96,14 @@ def _load(text: str, origin: str, loader: type[_Loader]) -> Any:
     except (yaml.YAMLError, RecursionError, TypeError, ValueError, AttributeError) as error:  # the last, from tags
         raise UserError(f"{origin} is not valid YAML, or is nested too deeply.") from error
     return None
+
+
+def _composed(text: str) -> list[yaml.Node]:
+    """libyaml is ten times as fast, but says less of a mistake, and has no limit on depth."""
+    if len(text) < _SHORT:
+        with suppress(yaml.YAMLError, UnicodeError):
+            return list(yaml.compose_all(text, _FastComposer))
+    return list(yaml.compose_all(text, _Loader))
 
 
 def _inside(node: yaml.Node) -> list[yaml.Node]:
