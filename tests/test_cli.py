@@ -90,7 +90,7 @@ def test_loggers_and_callbacks_add_up(cli, fit):
         (["--model.lr", "0.5"], "model.lr was 0.005 and is now 0.5"),
         (["--data.total_steps", "99"], "data.total_steps"),
         (["--data.sampler", "Uniform"], "data.sampler"),
-        (["--data.replay", "null"], "data.replay"),
+        (["--data.replay", "null"], "data.replay was"),
         (["--model.network.dropout", "0"], "model.network.dropout"),
         (["--seed_everything", "5"], "seed_everything"),
         (["--trainer.accumulate_grad_batches", "1"], "trainer.accumulate_grad_batches"),

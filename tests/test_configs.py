@@ -87,6 +87,7 @@ def test_empty_groups_keep_the_earlier_settings(parsed, fit):
         assert parsed(*fit, overlay=overlay) == before
     after = parsed(*fit, overlay="data:\n  replay: null\n  total_steps:\n")
     exactly(after, {"data.replay": None, "data.total_steps": None, "data.context": 16})
+    assert parsed(*fit, "--data.replay", "null", "--data.total_steps", "null") == after
 
 
 def test_every_notation_in_one_file_counts(parsed, fit):

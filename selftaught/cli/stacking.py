@@ -41,7 +41,7 @@ def _flag(name: str, value: str, classes: dict[str, str]) -> str:
     key = name.removeprefix("--").replace(".init_args", "")
     if _takes_text(key, value, classes):  # as a flag, `f(x): # y` would be read as YAML
         return "--config=" + yaml.safe_dump(_nested(key, value), default_style='"')
-    meant = load_settings(value, name) if re.match(r"\s*[\[{]|[\w.]+:\s", value) else value
+    meant = load_settings(value, name) if key in classes or re.match(r"\s*[\[{]|[\w.]+:\s", value) else value
     if key.removeprefix("trainer.") in _ADDITIVE and value.lower() not in ("true", "false", "null"):
         return f"{name}+={value}"
     if (key in classes or key in _PARTS) and _is_new_class(key, meant, classes):
