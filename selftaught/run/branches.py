@@ -96,7 +96,6 @@ class Origin:
     def __init__(self, directory: Directory, source: str | Path, skip_steps: str | None) -> None:
         self._directory, self._given = directory, Path(os.path.abspath(os.path.expanduser(source)))
         self._skips = steps_in(skip_steps) if skip_steps else []
-        self._record = record_of(directory.path)
         self.is_new = not directory.checkpoints.candidates()
         if not self.is_new:
             self._require_same()
@@ -115,8 +114,8 @@ class Origin:
         self.settings = settings.stored(checkpoint, self._path) or {}
 
     def _require_same(self) -> None:
-        record, run_dir = self._record, self._directory.path
-        if record is None:
+        run_dir = self._directory.path
+        if (record := record_of(run_dir)) is None:
             raise UserError(f"{run_dir} already holds a run. A branch needs a new --run_dir.")
         if str(self._given) not in (record.get("branch_from"), record.get("checkpoint")):
             raise UserError(
