@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+# On every core, where pip would use one. Like pip, it passes over files that do not compile.
+COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 
 # Bytecode is kept, since the tests start many interpreters.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo check quick-tests test test-packages lint api install
+.PHONY: demo check quick-tests all-tests test test-packages lint api install
 
 # Trains on this Python's standard library. Run again, it resumes; remove runs/demo to start over.
 demo: .venv/installed
@@ -22,7 +24,9 @@ quick-tests: .venv/installed-dev
 	HF_HUB_OFFLINE=1 $(PYTEST) --quiet -m "quick and not slow"
 
 test:
-	@$(MAKE) --no-print-directory --jobs 2 lint test-packages
+	@$(MAKE) --no-print-directory --jobs 2 lint all-tests
+
+all-tests: .venv/installed-dev test-packages
 	$(PYTEST) --durations 10
 
 lint: .venv/installed-dev
@@ -46,9 +50,11 @@ $(BIN)/pip:
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing selftaught and its dependencies into .venv; this takes a few minutes."
 	$(INSTALL) .
+	@$(COMPILE)
 	@touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing selftaught and its test tools into .venv; this takes a few minutes."
 	$(INSTALL) '.[dev]'
+	@$(COMPILE)
 	@touch $@ .venv/installed

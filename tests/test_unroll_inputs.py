@@ -91,3 +91,15 @@ def test_the_tuner_writes_nothing_if_a_header_is_edited_meanwhile(cli, monkeypat
     result = cli("unroll", "a.c", "--driver", "driver.c", "--budget", "1e0", "--", "-Ivendor", status=2)
     assert "header driver.h was edited" in result.err
     assert not Path("a.tuned.c").exists()
+
+
+def test_a_resume_names_the_header_that_changed_and_accepts_a_move(cli):
+    project()
+    fit = ["fit", "--config", "unroll", "--run_dir", "run", "--data.compiler", "clang-14", "--data.reward", "modelled"]
+    fit += ["--model.adaptation.steps", 2, "--data.tasks_per_step", 1, "--data.total_steps", 2]
+    cli(*fit, "--data.programs", "project", "--trainer.max_steps", 1)
+    Path("project").rename("moved")
+    Path("moved/driver.h").write_text(FILES["driver.h"] + "\n")
+    assert "a's header driver.h" in cli(*fit, "--data.programs", "moved", status=2).err
+    Path("moved/driver.h").write_text(FILES["driver.h"])
+    assert "Finished" in cli(*fit, "--data.programs", "moved").err

@@ -20,7 +20,7 @@ from types import SimpleNamespace
 _SPARE_RANKS = 3
 # What the workloads import only once they run. Of our own modules, none is loaded that the command would not load.
 _LIBRARIES = [
-    *("selftaught.cli.commands", "numba", "peft", "sb3_contrib", "torch.utils.tensorboard"),
+    *("selftaught.cli.commands", "numba", "peft", "sb3_contrib", "sklearn.datasets", "torch.utils.tensorboard"),
     *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "qwen2")),
 ]
 
@@ -130,6 +130,7 @@ if __name__ == "__main__":
     chardet.detect(b"for its tables")
     with suppress(ValueError):
         DeepSpeed()  # for its imports
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")  # and its engine's, which bring inductor
     gc.freeze()  # or each fork would walk, and so copy, all of that at every full collection and at its exit
     gc.enable()
 
