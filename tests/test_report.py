@@ -253,6 +253,9 @@ def test_a_branch_and_further_tests(cli):
         *("Changed settings", "none", f"data.corpus = {HOSTILE}2", f"data.corpus = {HOSTILE}10"),
         *("Step tested", "10", "8", "8", "test/loss", "2.5", "2", "10"),
     ]
+    shutil.copy(run / "test-2.json", run / "test.json")
+    cli("report", run)
+    assert Page("child/report.html").after("Tested with", 1) == [f"data.corpus = {HOSTILE}2"]
     for name in ("branch.json", "test-2.json"):
         (run / name).write_text("[]")
         assert f"{name} is not what" in cli("report", run, status=2).err
@@ -271,6 +274,14 @@ def test_only_its_own_unedited_page_is_replaced(cli):
         page.write_text(earlier)
         cli("report", "run")
         assert page.read_text() == ours
+
+
+@pytest.mark.quick
+def test_the_largest_and_smallest_numbers_can_be_drawn(cli):
+    for seed in (0, 1):
+        seeded(f"runs/{seed}", seed, f"step,huge,tiny,topic_weight/a\n1,1.7e308,1e-320,0\n2,-1e30{seed},0,0\n", 1e308)
+    cli("report", "runs")
+    assert {"huge", "tiny"} <= Page("runs/report.html").pictures.keys()
 
 
 def points_of(logged):

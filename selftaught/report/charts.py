@@ -109,8 +109,9 @@ def lines(
     done: list[Html] = []
     key = {name: colours[name] for name in curves if named and len(curves) <= _LEGEND}
     with _drawing(title, across, (_NARROW, _HEIGHT), done, key) as axes:
-        for name, seeds in curves.items():
-            _draw(axes, band(seeds), colours[name])
+        branched = dict(marks)
+        for name in sorted(curves, key=lambda name: -branched.get(name, -1)):  # or a branch would hide its parent
+            _draw(axes, band(curves[name]), colours[name])
         axes.update_datalim([(0, 0)], updatey=False)
         for name, place in marks:
             axes.axvline(place, color=colours[name], linestyle=":", linewidth=1.2)

@@ -12,10 +12,13 @@ SEED = "seed_everything"
 # How a run is watched, saved and paused, and where it leaves things. None of it changes what the run learns.
 _INCIDENTAL = (
     *(SEED, "run_dir", "ckpt_path", "branch_from", "threads", "checkpoint.", "throughput.", "data.accept_changes"),
+    *("data.store", "data.num_workers"),
     *("data.record_to", "data.samples_to", "data.adapted_to", "trainer.logger", "trainer.default_root_dir"),
     *("trainer.max_steps", "trainer.max_time", "trainer.log_every_n_steps", "trainer.enable_", "trainer.profiler"),
     *("trainer.val_check_interval", "trainer.check_val_every_n_epoch", "trainer.num_sanity_val_steps"),
 )
+# Settings that name the training data and the test data at once, so that a test's digests cover both.
+_DIGESTED = ("data.corpus", "data.problems")
 _NAME_LENGTH = 40
 
 
@@ -30,7 +33,7 @@ def shown(value: Any) -> str:
 
 def variants_of(runs: list[Run]) -> list[Variant]:
     """In the order of their first runs. Two runs with one seed are no sample of seeds, so they stay apart."""
-    by_content = all(run.inputs for run in runs)
+    by_content = all(run.inputs and not run.tests["test.json"].changes for run in runs)
     groups: dict[Hashable, list[Run]] = defaultdict(list)
     for run in runs:
         groups[run.path.resolve().parent if run.variant else _key(run, by_content)].append(run)
@@ -59,7 +62,7 @@ def _key(run: Run, by_content: bool) -> Hashable:
     """Data at another path is other data, unless the digests in the runs' tests say that it is the same."""
     settings = _essential(run)
     if by_content:
-        settings = {key: text for key, text in settings.items() if not (key.startswith("data.") and text[:1] == "/")}
+        settings = {key: text for key, text in settings.items() if key not in _DIGESTED}
     branch = run.branch and (run.branch.step, run.branch.skip_steps, shown(run.branch.changes))
     return frozenset(settings.items()), by_content and shown(run.inputs), branch
 

@@ -9,7 +9,7 @@ from selftaught.report import charts, comparison, comparison_table
 from selftaught.report.grouping import SEED, Variant, shown
 from selftaught.report.learning import families_of, family_of, numbered, pages
 from selftaught.report.markup import Html, figure, folded, grid, joined, table, tag
-from selftaught.report.runs import Branch, Run
+from selftaught.report.runs import Branch, Run, Scores
 from selftaught.report.statistics import estimate
 
 _ROWS, _CHARTS = 30, 40
@@ -45,10 +45,19 @@ def overview(variants: list[Variant]) -> Html:
     tested = {name for each in variants for run in each.runs for name in run.results}
     if names := sorted(name for name in tested - {"step"} if not family_of(name)):
         rows.append(["Step tested", *(_span(_values(each, "step")) for each in variants)])
+        changed = [
+            dict.fromkeys(_changes(run.tests["test.json"]) for run in each.runs if run.results) for each in variants
+        ]
+        if any(map(any, changed)):
+            rows.append(["Tested with", *(" | ".join(text or "its own settings" for text in each) for each in changed)])
         rows += [[name, *(_cell(each, name) for each in variants)] for name in names]
     note = tag("p", "Means over seeds, with their 95% intervals.", style="note") if seeded and names else Html()
     origins = (tag("p", _origin(run.name, run.branch)) for each in variants for run in each.runs if run.branch)
     return joined([side_by_side(variants, rows), note, *origins])
+
+
+def _changes(test: Scores) -> str:
+    return "; ".join(f"{key} = {shown(value)}" for key, value in test.changes.items())
 
 
 def _origin(name: str, branch: Branch) -> str:
@@ -121,15 +130,12 @@ def further(runs: list[Run]) -> Html:
         if not run.tests.keys() - {"test.json"}:
             continue
         tests, columns = list(run.tests.values()), [run.name, *run.tests]
-        changes = ("; ".join(f"{key} = {shown(value)}" for key, value in each.changes.items()) for each in tests)
-        own = run.inputs
+        digests = list(dict.fromkeys(shown(each.inputs) for each in tests if each.inputs))
+        data = (f"set {digests.index(shown(each.inputs)) + 1}" if each.inputs else "" for each in tests)
         rows: list[list[object]] = [
             ["Checkpoint", *(each.checkpoint for each in tests)],
-            ["Changed settings", *(text or "none" for text in changes)],
-            [
-                "Data",
-                *("" if not (own and each.inputs) else "its own" if each.inputs == own else "other" for each in tests),
-            ],
+            ["Changed settings", *(_changes(each) or "none" for each in tests)],
+            ["Data, by content", *data],
             ["Step tested", *(each.figures.get("step") for each in tests)],
         ]
         names = sorted({name for each in tests for name in each.figures} - {"step"})
