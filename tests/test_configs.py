@@ -109,6 +109,15 @@ trainer: {log_every_n_steps: 9, logger: false}
     exactly(parsed(*fit, "--config", "wandb", overlay=overlay), expected)
 
 
+def test_a_dotted_key_changes_one_entry_of_a_mapping(parsed):
+    Path("first.yaml").write_text("data: {env_kwargs: {a: 1, inner: {b: 2, c: 3}}}")
+    fit = ["fit", "--config", "cartpole", "--config", "first.yaml"]
+    expected = {"a": 1, "inner": {"b": 2, "c": 4}, "d": None}
+    exactly(parsed(*fit, "--data.env_kwargs.inner.c", 4, "--data.env_kwargs.d", "null"), {"data.env_kwargs": expected})
+    exactly(parsed(*fit, overlay="data.env_kwargs.inner.c: 4\ndata.env_kwargs.d:"), {"data.env_kwargs": expected})
+    exactly(parsed(*fit, overlay="data.env_kwargs: {d: 4}"), {"data.env_kwargs": {"d": 4}})
+
+
 VALUES = {
     "curriculum": {
         "seed_everything": ("1e3", 1000),
@@ -167,6 +176,7 @@ def test_a_value_is_read_as_its_setting_asks_in_a_flag_and_in_a_file(parsed, rec
 def test_keys_nulls_and_text_survive_the_way_to_a_nested_class(parsed, fit):
     schedule = ["--data.sampler", "Fixed", "--data.sampler.schedule", "{0: {no: 1, 010: 2}, 1e3: {1.10: 1}}"]
     settings = parsed(*fit, *schedule, "--data.sampler.weights", "null", "--data.prompt", "# a comment")
+    exactly(parsed(*fit, "--data.corpus=~", "--data.total_steps=~"), {"data.corpus": "~", "data.total_steps": None})
     stages = {int(step): stage for step, stage in settings["data.sampler.schedule"].items()}
     assert stages == {0: {"no": 1, "010": 2}, 1000: {"1.10": 1}}
     exactly(settings, {"data.sampler.weights": None, "data.prompt": "# a comment"})

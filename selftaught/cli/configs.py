@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 import selftaught.configs
 from selftaught.errors import UserError, did_you_mean
 from selftaught.files.text import read_text
@@ -13,6 +15,13 @@ Layer = dict[str, Any]
 SECTIONS = ("model", "data", "trainer", "checkpoint")
 _OF_A_CLASS = ("class_path", "init_args", "dict_kwargs", "prior_init_args", "$schema")
 _TEMPLATES = {"slurm": "slurm.sbatch", "sweep": "sweep.yml"}
+
+
+class Dotted(dict):
+    """Entries that came from dotted keys. As in a flag, they add to a mapping where braces would replace it."""
+
+
+yaml.SafeDumper.add_representer(Dotted, yaml.SafeDumper.represent_dict)
 
 
 def bundled() -> dict[str, Path]:
@@ -44,13 +53,14 @@ def nested(layer: Layer, settings: bool = True) -> Layer:
     for key, value in layer.items():
         if settings and isinstance(key, str) and "." in key:
             key, rest = key.split(".", 1)
-            value = nested({rest: value})
+            value = Dotted(nested({rest: value}))
         elif isinstance(value, dict) and value:
             value = nested(value, (settings and key in (*SECTIONS, "init_args")) or _names_a_class(value))
         elif isinstance(value, list):
             value = [nested(each) if _names_a_class(each) else each for each in value]
         tidy[key] = _joined(tidy[key], value) if key in tidy else value
-    return _wrapped(tidy) if settings else tidy
+    tidy = _wrapped(tidy) if settings else tidy
+    return Dotted(tidy) if isinstance(layer, Dotted) else tidy
 
 
 def _names_a_class(value: Any) -> bool:
@@ -72,7 +82,8 @@ def _joined(first: Any, second: Any) -> Any:
     first, second = ({"class_path": each} if isinstance(each, str) else each for each in (first, second))
     if not (isinstance(first, dict) and isinstance(second, dict)):
         raise UserError(f"One setting is given both as {first} and as {second}. Give it once.")
-    return _wrapped(first | {key: _joined(first[key], each) if key in first else each for key, each in second.items()})
+    both = _wrapped(first | {key: _joined(first[key], each) if key in first else each for key, each in second.items()})
+    return Dotted(both) if isinstance(first, Dotted) and isinstance(second, Dotted) else both
 
 
 def describe(names: list[str]) -> str:

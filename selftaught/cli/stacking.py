@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from selftaught.cli.classes import find_class
-from selftaught.cli.configs import SECTIONS, Layer, nested
+from selftaught.cli.configs import SECTIONS, Dotted, Layer, nested
 from selftaught.errors import UserError
 from selftaught.files.class_paths import describe
 from selftaught.files.scalars import bare
@@ -21,10 +21,13 @@ def as_arguments(layers: list[Layer], flags: list[str]) -> list[str]:
     """The command line for jsonargparse: each layer in turn, and then the flags, which therefore win."""
     classes: dict[str, str] = {}
     layers = [nested(copy.deepcopy(layer)) for layer in layers]
-    arguments, groups = [], set(SECTIONS)
+    arguments = []
+    groups: dict[str, Layer] = {key: {} for key in SECTIONS}
     for layer in [*layers, {"trainer": _stack_additions(layers)}]:
         layer.pop("throughput", None)
-        arguments += _class_changes(layer, "", classes)
+        arguments += (changes := _class_changes(layer, "", classes))
+        replaced = tuple(f"{flag.removeprefix('--').partition(':')[0]}." for flag in changes)
+        groups = {key: value for key, value in groups.items() if not key.startswith(replaced)}
         if layer := _without_blanks(layer, "", classes, groups):
             arguments.append(f"--config={dump_yaml(layer)}")
     pending = flags[::-1]
@@ -49,16 +52,18 @@ def _flag(name: str, value: str, classes: dict[str, str]) -> str:
     return f"{name}={value}"
 
 
-def _without_blanks(layer: Layer, key: str, classes: dict[str, str], groups: set[str]) -> Layer:
+def _without_blanks(layer: Layer, key: str, classes: dict[str, str], groups: dict[str, Layer]) -> Layer:
     """A group of settings with nothing in it, as when its lines are commented out, leaves the earlier ones alone.
 
-    `groups` gathers the keys that the layers so far have given a mapping.
+    `groups` gathers the latest mapping that the layers have given each key.
     """
     kept: Layer = {}
     for name, value in layer.items():
         inner = key if name == "init_args" else f"{key}.{name}".lstrip(".")
         if isinstance(value, dict) and value:
-            groups.add(inner)
+            if isinstance(value, Dotted) and inner not in (*SECTIONS, *classes):
+                value = groups.get(inner, {}) | value
+            groups[inner] = value
             if value := _without_blanks(value, inner, classes, groups):
                 kept[name] = value
         elif inner in SECTIONS and (value is None or value == {}):

@@ -33,7 +33,7 @@ def _load(text: str) -> Any:
         if isinstance(error.__cause__, yaml.YAMLError):
             raise error.__cause__ from None
         raise
-    is_text = value is None and text.strip().lower() not in ("null", "~")  # a comment
+    is_text = value is None  # a comment, or `~`. The parser itself reads `null`.
     is_text |= isinstance(value, dict) and bool(value) and all(isinstance(each, Blank) for each in value.values())
     return text if is_text else value
 
@@ -74,7 +74,7 @@ def _adapted(value: Any, hint: Any, *args: Any, **options: Any) -> Any:
             # The whole of a setting may be a flag's, and so not yet read. A part of one has been.
             return untyped(scalars.meaning(str(value))) if options.get("orig_val") is value else value
         value = untyped(value)
-    elif isinstance(value, Blank):
+    elif isinstance(value, Blank) or (isinstance(value, str) and value in ("~", "Null", "NULL") and str not in kinds):
         value = None
     elif type(value) in (bool, int, float, str) or isinstance(value, scalars.Spelled):
         for kind in kinds if isinstance(value, str) else sorted(kinds, key=_takes_text):
@@ -84,7 +84,10 @@ def _adapted(value: Any, hint: Any, *args: Any, **options: Any) -> Any:
             raise ValueError(f"Expected a {'whole ' * (hint is int)}number. Got value: {value}")
         value = value if len(kinds) > 1 else scalars.bare(value)
     elif isinstance(origin := get_origin(hint) or hint, type) and issubclass(origin, Mapping):
-        value = _mapping(value, *(get_args(hint) if len(get_args(hint)) == 2 else (Any, Any)))
+        keys, values = get_args(hint) if len(get_args(hint)) == 2 else (Any, Any)
+        value = _mapping(value, keys, values)
+        if isinstance(value, _typehints.NestedArg) and _typehints.accepts_any_value(values):
+            value = _with_entry(options.get("prev_val"), value.key, value.val)  # or `a.b` would drop the rest of `a`
     elif type(value) is dict and timedelta in kinds:  # which would write the mapping out as text
         return _adapted(value, dict[str, int], *args, **options)
     elif hint in (list, tuple, set):
@@ -109,6 +112,11 @@ def _fitted(given: Any, kind: Any, kinds: tuple[Any, ...]) -> Any:
     if kind is int and type(number) is float and (float not in kinds or number > 1):  # 1.0 is a share
         return _NO_FIT if (whole := scalars.whole(value)) is None else whole
     return number if type(number) is kind or (kind is float and type(number) is int) else _NO_FIT
+
+
+def _with_entry(mapping: Any, key: str, value: Any) -> dict[Any, Any]:
+    before, (outer, dot, inner) = mapping if isinstance(mapping, dict) else {}, key.partition(".")
+    return before | {outer: _with_entry(before.get(outer), inner, value) if dot else value}
 
 
 def _mapping(value: Any, keys: Any, values: Any) -> Any:
