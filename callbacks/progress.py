@@ -69,18 +69,6 @@ class Progress(ProgressBar):
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             self._close()
 
-    def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        if self._meter and trainer.sanity_checking:
-            self._meter.update((batch_idx + 1) / trainer.num_sanity_val_batches[dataloader_idx])
-
     def on_test_batch_end(
         self,
         trainer: Trainer,
@@ -90,9 +78,11 @@ class Progress(ProgressBar):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if self._meter:
-            self._meter.update((batch_idx + 1) / trainer.num_test_batches[dataloader_idx])
+        if self._meter and (trainer.testing or trainer.sanity_checking):
+            batches = trainer.num_test_batches if trainer.testing else trainer.num_sanity_val_batches
+            self._meter.update((batch_idx + 1) / batches[dataloader_idx])
 
+    on_validation_batch_end = on_test_batch_end
     on_train_end = on_test_end = on_predict_end = on_exception = _close
 
 
