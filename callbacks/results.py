@@ -61,7 +61,7 @@ class Results(Callback):
         scored = {
             "checkpoint": self._checkpoint,
             "changes": {key: now for key, (_, now) in changes.items()},
-            "inputs": data.inputs() if isinstance(data, Fingerprinted) else {},
+            "inputs": data.input_digests() if isinstance(data, Fingerprinted) else {},
             "data": current.get("data"),
             "version": __version__,
         }

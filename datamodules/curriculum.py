@@ -325,7 +325,7 @@ class Curriculum(Experience):
 
     # State
 
-    def inputs(self) -> dict[str, str]:
+    def input_digests(self) -> dict[str, str]:
         return {f"topic {name}": fingerprint for name, fingerprint in self._fingerprints.items()}
 
     def shared_state(self) -> dict[str, Any]:

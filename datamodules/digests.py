@@ -1,4 +1,4 @@
-"""Digests of what users give to a DataModule, for `Experience.inputs`."""
+"""Digests of what users give to a DataModule, for `Experience.input_digests`."""
 
 import hashlib
 import os

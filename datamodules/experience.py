@@ -85,7 +85,7 @@ class Experience(Recorded, LightningDataModule, ABC):
     def load_rank_state(self, state: dict[str, Any]) -> None:
         """Restore what `rank_state` returned on this rank. Skipped if the number of ranks has changed."""
 
-    def inputs(self) -> dict[str, str]:
+    def input_digests(self) -> dict[str, str]:
         """A digest of each input that the current stage reads, by its name. A resumed run must find the same."""
         return {}
 
@@ -216,7 +216,7 @@ class Experience(Recorded, LightningDataModule, ABC):
     def state_dict(self) -> dict[str, Any]:
         # Lightning calls this on every rank, and keeps only the first rank's answer.
         ranks = loop.gather_objects(self.attached, self.rank_state())
-        own = {"seed": self.seed, "cursor": self.cursor, "carried": self._carried, "inputs": self.inputs()}
+        own = {"seed": self.seed, "cursor": self.cursor, "carried": self._carried, "inputs": self.input_digests()}
         return own | {"shared": self.shared_state(), "ranks": ranks}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -233,7 +233,7 @@ class Experience(Recorded, LightningDataModule, ABC):
         sizes = (self._was(f"data.{name}", getattr(self, name)) for name in self._BATCH_SIZES)
         self._carried = state_dict.get("carried", 0) + cursor * len(ranks) * math.prod(sizes) - self._handed_out
         self.load_shared_state(state_dict["shared"])
-        before, now = state_dict.get("inputs", {}), self.inputs() if trainer.state.fn == "fit" else {}
+        before, now = state_dict.get("inputs", {}), self.input_digests() if trainer.state.fn == "fit" else {}
         if changed := self._changed_inputs(state_dict["shared"]) or [
             name for name in now if before.get(name, now[name]) != now[name]
         ]:

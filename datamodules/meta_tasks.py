@@ -248,7 +248,7 @@ class MetaTasks(Experience):
 
     # State
 
-    def inputs(self) -> dict[str, str]:
+    def input_digests(self) -> dict[str, str]:
         return self._files.digests()
 
     def shared_state(self) -> dict[str, Any]:

@@ -150,7 +150,7 @@ class Mixture(Experience):
             topics = [Topic(name, 1, len(source)) for name, source in self.train.items()]
             self._steering.start(topics, 1, not self.has_checkpoint, trainer.is_global_zero)
             self._started = True
-            self.inputs()
+            self.input_digests()
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -305,7 +305,7 @@ class Mixture(Experience):
 
     # State
 
-    def inputs(self) -> dict[str, str]:
+    def input_digests(self) -> dict[str, str]:
         parts = ("train", "val") if self.attached.state.fn == "fit" else ("test",)
         return {f"{part}[{name!r}]": digest for part in parts for name, digest in self._digests_of(part).items()}
 

@@ -25,6 +25,7 @@ from selftaught.rl.spaces import require_supported
 from selftaught.rl.workers import Subprocess
 from selftaught.run import loop
 from selftaught.run.exhibits import Exhibit
+from selftaught.run.protocols import Fingerprinted
 
 log = logging.getLogger(__name__)
 
@@ -127,6 +128,7 @@ class Rollouts(Experience):
             self._files = NamedFiles(self.recipe.kwargs, self.recipe.wrappers)
             with self.recipe.make() as env:
                 require_supported(env.observation_space, env.action_space, self.recipe.id)
+                self._env_digests = env.unwrapped.input_digests() if isinstance(env.unwrapped, Fingerprinted) else {}
                 self.observation_space, self.action_space = env.observation_space, env.action_space
             self._batched = self.vector == "batched" or (self.vector == "auto" and self.recipe.is_batched())
 
@@ -329,8 +331,8 @@ class Rollouts(Experience):
 
     # State
 
-    def inputs(self) -> dict[str, str]:
-        return self._files.digests()
+    def input_digests(self) -> dict[str, str]:
+        return self._env_digests or self._files.digests()
 
     def shared_state(self) -> dict[str, Any]:
         moments = self._collector.return_moments if self._collector else self._return_moments

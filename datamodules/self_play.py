@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 from selftaught.datamodules.experience import Experience, Once
-from selftaught.errors import UserError, explained, require_at_least, require_fraction
-from selftaught.files.storage import write_atomically
+from selftaught.errors import UserError, require_at_least, require_fraction
+from selftaught.files.outputs import output
 from selftaught.reasoning.code import problem_files, releases, scoring
 from selftaught.reasoning.code.problem_files import Entry
 from selftaught.reasoning.code.problems import Asserts, Output, Problem
@@ -332,8 +332,8 @@ class SelfPlay(Experience):
             self._bench(0), self._entries, self.eval_samples, self.eval_temperature, self.eval_max_new_tokens
         )
         if self.attached.is_global_zero:
-            with explained(f"Cannot write {path}"):
-                write_atomically(path, "".join(json.dumps(sample._asdict()) + "\n" for sample in samples))
+            with output(path) as temporary:
+                temporary.write_text("".join(json.dumps(sample._asdict()) + "\n" for sample in samples))
         return f"{samples[0].solution}\n\nThat is the first of {len(samples):,} samples in {path}."
 
     def val_dataloader(self) -> Once:
@@ -347,7 +347,7 @@ class SelfPlay(Experience):
 
     # State. Every rank holds all of it, so the number of ranks may change.
 
-    def inputs(self) -> dict[str, str]:
+    def input_digests(self) -> dict[str, str]:
         """Hidden tests count only where they are scored."""
         return {"problems": self._digest if self.attached.state.fn == "fit" else _digest(repr(self._entries))}
 

@@ -13,7 +13,7 @@ from selftaught.machine.console import Meter
 from selftaught.rl.policy import Policy
 from selftaught.rl.recipe import EnvRecipe
 from selftaught.run.exhibits import Exhibit, Table
-from selftaught.unroll.env import subjects_of
+from selftaught.unroll.env import digests_of, subjects_of
 from selftaught.unroll.program_files import read_programs
 from selftaught.unroll.runs import WrongRunError
 from selftaught.unroll.search import REWARD_SCALE, Search, Task, first_choice, log_probs_of
@@ -94,13 +94,9 @@ class UnrollTasks(MetaTasks):
         subject = _subject_of(task)
         return digest_of(subject.builder.source.text, subject.program.args, subject.program.stdin)
 
-    def inputs(self) -> dict[str, str]:
+    def input_digests(self) -> dict[str, str]:
         tasks = self.tasks_of(_SPLITS[self.attached.state.fn or "fit"])
-        return {
-            f"{name}'s {what}": digest
-            for name, task in tasks.items()
-            for what, digest in _subject_of(task).inputs.items()
-        }
+        return digests_of([_subject_of(task) for task in tasks.values()])
 
     def _by_task(self, returns: dict[str, float]) -> dict[str, float]:
         few = len(self.tasks_of("train")) <= 100  # each is a column of metrics.csv

@@ -185,16 +185,16 @@ def test_an_output_replaces_only_our_own_unedited_file():
     assert write("first") == {"out": "first"}
     assert write("second") == {"out": "second"}
     Path("out").write_text("edited")
-    assert write("third") == {"out": "third", "out.kept-1": "edited"}
+    assert write("third") == {"out": "third", "out.superseded": "edited"}
     Path("out").write_text("again")
-    assert write("fourth") == {"out": "fourth", "out.kept-1": "edited", "out.kept-2": "again"}
+    assert write("fourth") == {"out": "fourth", "out.superseded": "edited", "out.superseded-2": "again"}
 
 
 def test_predict_keeps_a_file_of_the_users(cli):
     Path("mine.gif").write_text("mine")
     predict = ["predict", "--config", "cartpole", "--data.record_steps", 2, "--data.record_to"]
-    assert "kept as mine.gif.kept-1" in cli(*predict, "mine.gif").err
+    assert "kept as mine.superseded.gif" in cli(*predict, "mine.gif").err
     assert "kept" not in cli(*predict, "mine.gif").err
-    assert (Path("mine.gif").read_bytes()[:3], Path("mine.gif.kept-1").read_text()) == (b"GIF", "mine")
+    assert (Path("mine.gif").read_bytes()[:3], Path("mine.superseded.gif").read_text()) == (b"GIF", "mine")
     assert "not a plain file" in cli(*predict, ".", status=2).err
     assert "mine.gif/a.gif: Not a directory" in message_of(cli(*predict, "mine.gif/a.gif", status=1))

@@ -70,7 +70,7 @@ class Parsed(LightningCLI):
                 help="A run or a checkpoint that a new run goes on from, under other settings.",
             )
             parser.add_argument(
-                "--skip_steps", type=int, help="With branch_from: pass over the data of this many steps first."
+                "--skip_steps", type=str, help="Steps whose batches a branch passes over, such as 131-140,200."
             )
         if self.command == "export":
             parser.add_argument("--out", type=str, help="Where to write. The default is in the run directory.")

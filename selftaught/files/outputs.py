@@ -1,7 +1,6 @@
 """Writing a result to a path that the user named, where a file of theirs may already be."""
 
 import hashlib
-import itertools
 import logging
 import os
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from selftaught.errors import UserError
+from selftaught.files.aside import set_aside
 from selftaught.files.storage import cache_root, replacing
 
 log = logging.getLogger(__name__)
@@ -28,9 +28,7 @@ def output(path: Path) -> Iterator[Path]:
         yield temporary
         written = _digest(temporary)
         if path.is_file() and path.stat().st_size and not _is_noted(path, note):
-            names = (path.with_name(f"{path.name}.kept-{number}") for number in itertools.count(1))
-            aside = path.rename(next(each for each in names if not os.path.lexists(each)))
-            log.warning("%s was not selftaught's own output, so it is kept as %s.", path, aside)
+            log.warning("%s was not selftaught's own output, so it is kept as %s.", path, set_aside(path))
     with suppress(OSError), replacing(note, durable=False) as temporary:
         temporary.write_bytes(written)
 

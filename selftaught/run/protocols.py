@@ -82,7 +82,7 @@ class ShowsActivity(Protocol):
 
 @runtime_checkable
 class Fingerprinted(Protocol):
-    """A DataModule that can tell whether what it reads has changed."""
+    """A DataModule or an environment that can tell whether what it reads has changed."""
 
-    def inputs(self) -> dict[str, str]:
+    def input_digests(self) -> dict[str, str]:
         """A digest of each input's content, by a name that a user would know it by."""

@@ -16,6 +16,7 @@ from selftaught.unroll.features import BOUND, SIZE
 from selftaught.unroll.program_files import BUNDLED, SPLITS, Program, program_of, read_programs
 from selftaught.unroll.settings import Settings
 from selftaught.unroll.source import FACTORS
+from selftaught.unroll.store import digest_of
 from selftaught.unroll.subject import Choice, NoLoopsError, Subject, subject_of
 
 OBSERVATIONS = spaces.Box(-BOUND, BOUND, (SIZE,), np.float32)
@@ -43,6 +44,15 @@ def subjects_of(
     for reason in reasons:
         log.warning("Left out: %s", reason)
     return subjects
+
+
+def digests_of(subjects: Sequence[Subject]) -> dict[str, str]:
+    """The lists show an input that has come or gone, which no other digest would."""
+    digests = {"the list of programs": digest_of([subject.program.name for subject in subjects])}
+    for subject in subjects:
+        own = subject.inputs | {"list of files": digest_of(sorted(subject.inputs))}
+        digests |= {f"{subject.program.name}'s {what}": digest for what, digest in own.items()}
+    return digests
 
 
 class LoopUnroll(gymnasium.Env):
@@ -117,6 +127,9 @@ class LoopUnroll(gymnasium.Env):
 
     def reward_of(self, subject: Subject, choice: Choice) -> float:
         return subject.reward(choice)
+
+    def input_digests(self) -> dict[str, str]:
+        return digests_of(self.subjects)
 
     def state_dict(self) -> dict[str, Any]:
         return {"program": self._names[self._number], "choice": list(self._choice)}
