@@ -142,4 +142,4 @@ def _revise_callbacks(trainer: Trainer, states: dict[str, Any], recounted: bool)
         elif isinstance(callback, ModelCheckpoint) or (recounted and isinstance(callback, Monitors)):
             states.pop(key, None)
         elif key in states:
-            states[key] |= getattr(callback, "IN_A_BRANCH", {})
+            states[key].update(getattr(callback, "_IN_A_BRANCH", {}))

@@ -3,7 +3,7 @@
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -28,6 +28,8 @@ class Evaluation(EveryEnvSteps):
     """
 
     LATE_METRICS: tuple[str, ...] = ("eval/",)
+    _IN_A_BRANCH: ClassVar[dict[str, Any]] = {"best": -math.inf}
+    """The parent's best checkpoint stays with the parent."""
 
     def __init__(
         self,

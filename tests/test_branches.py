@@ -83,6 +83,15 @@ def test_a_finished_run_goes_on_as_if_it_had_never_ended(cli, request, name):
     assert [row["step"] for row in rows_of("child")] == [row["step"] for row in rows_of("long")]
 
 
+def test_a_branch_keeps_a_best_checkpoint_of_its_own(cli, request):
+    cli(*workloads.command("ppo", request), "--run_dir", "parent")
+    checkpoint = checkpoint_of("parent")
+    checkpoint["callbacks"]["Evaluation"]["best"] = 1e9
+    torch.save(checkpoint, "parent/checkpoints/last.ckpt")
+    cli(*branch("parent", "--data.total_env_steps", 384))
+    assert Path("child/checkpoints/best.ckpt").exists()
+
+
 @pytest.mark.quick
 def test_the_same_command_resumes_a_branch_and_no_other_takes_its_place(cli, fit):
     cli(*fit, "--run_dir", "parent", "--trainer.max_steps", 4)

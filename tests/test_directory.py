@@ -51,6 +51,7 @@ SAVED_AS = {
         "utf-8-sig"
     ),
     "unicode-text": lambda rows: table(rows, "\t").encode("utf-16"),
+    "spaces": lambda rows: table(rows, ", ").replace("step,", "Step,", 1).encode(),
     "title": lambda rows: ("My run\n\n" + table(rows)).encode(),
     "newest-first": lambda rows: table([rows[0], *rows[:0:-1]]).encode().rstrip(),
     "step-last": lambda rows: table([row[::-1] for row in rows]).encode(),

@@ -44,3 +44,17 @@ def test_one_row_per_step_with_columns_added_as_they_come():
     write(log, [(0, {"b": 0.25}), (1, {"b": 3e9}), (0, {"a,x": 2})])
     with log.path.open() as file:
         assert list(csv.reader(file)) == [["step", "a,x", "b"], ["1", "", "0.25"], ["2", "2", "3000000000"]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'step,a,b\n10,0.5,"20,480"\n"1,000",1.125,"2,048,000"\n',
+        "step;a;b\n10;0,5;20.480\n1.000;1,125;2.048.000\n",
+        "step\ta\tb\n10\t0,5\t20\u202f480\n1\u202f000\t1,125\t2\u202f048\u202f000\n",
+    ],
+)
+def test_thousands_are_told_from_decimals(text):
+    Path("metrics.csv").write_text(text)
+    MetricsFile(Path("metrics.csv")).rewind({"step": "2000", "a": "1"})
+    assert Path("metrics.csv").read_text() == "step,a,b\n10,0.5,20480\n1000,1.125,2048000\n2000,1,\n"

@@ -103,3 +103,12 @@ def test_a_resume_names_the_header_that_changed_and_accepts_a_move(cli):
     assert "a's header driver.h" in cli(*fit, "--data.programs", "moved", status=2).err
     Path("moved/driver.h").write_text(FILES["driver.h"])
     assert "Finished" in cli(*fit, "--data.programs", "moved").err
+
+
+def test_ppo_on_c_programs_notices_a_header_too(cli):
+    project()
+    fit = ["fit", "--config", "unroll-ppo", "--run_dir", "run", "--data.num_envs", 1, "--data.rollout_steps", 2]
+    fit += ["--data.env_kwargs", "{programs: project, compiler: clang-14, reward: modelled}"]
+    cli(*fit, "--trainer.max_steps", 1, "--trainer.num_sanity_val_steps", 0)
+    Path("project/driver.h").write_text(FILES["driver.h"] + "\n")
+    assert "a's header driver.h" in cli(*fit, status=2).err

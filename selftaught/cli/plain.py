@@ -35,6 +35,8 @@ def describe(names: list[str]) -> str:
     trainer = {key: value for key, value in settings["trainer"].items() if value not in ([], defaults[key].default)}
     if not isinstance(trainer.get("val_check_interval"), int | str | dict):
         trainer.pop("check_val_every_n_epoch", None)  # or Lightning's own ModelCheckpoint would never save
+    if trainer.get("num_sanity_val_steps") == -1:  # which only a run directory logs
+        trainer["num_sanity_val_steps"] = 0
     threads, _ = settings.pop("threads"), settings.pop("checkpoint")
     text = yaml.safe_dump(settings | {"trainer": trainer}, sort_keys=False, allow_unicode=True)
     notes = [

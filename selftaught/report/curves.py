@@ -3,11 +3,9 @@
 import csv
 import io
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,20 +14,12 @@ import pyarrow
 import pyarrow.csv
 
 from selftaught.errors import explained, listed
-from selftaught.files.tables import Layout, layout_of
+from selftaught.files.tables import Layout, decimal_marks, layout_of, names_in, number_in
 from selftaught.files.text import open_text
 
 POINTS = 600
 """As many as a chart can show."""
 _BLOCK, _LINE_LIMIT, _WAITING = 2**22, 2**24, 2048
-_GROUPED = {
-    ".": re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
-    ",": re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
-}
-"""Numbers with thousands separators, by their decimal mark."""
-_SPACED = re.compile(r"(?<=\d)\s(?=\d{3}(?!\d))")
-_DECIMAL = {mark: re.compile(rf"(?<![\d.,])0[{mark}]\d|\d[{mark}](\d\d?|\d{{4,}})(?![\d.,])") for mark in ".,"}
-"""What shows that a mark is the decimal one."""
 Column = tuple[np.ndarray, np.ndarray]
 """A block's values, and whether each row has one."""
 
@@ -117,7 +107,7 @@ def read_curves(path: Path, most: int | None = None) -> Logged:
     with open_text(path) as stream, explained(f"Cannot read {path}", csv.Error), np.errstate(all="ignore"):
         head = csv.reader(iter(stream.readline, ""), delimiter=layout.delimiter)
         header = [next(head) for _ in range(layout.titles + 1)][-1]
-        names, line = _names(header), head.line_num
+        names, line = names_in(header), head.line_num
         gatherers = {name: _Gatherer(most) for name in names}
         while text := stream.read(_BLOCK):
             text += "" if text.endswith("\n") else stream.readline(_LINE_LIMIT)
@@ -136,15 +126,6 @@ def read_curves(path: Path, most: int | None = None) -> Logged:
                 logged.steady.update([name] * bool(gatherer.low == gatherer.high))
     logged.notes = [f"{path}: {note}" for note in faults.notes()]
     return logged
-
-
-def _names(header: list[str]) -> list[str]:
-    """Empty for a column that has no name of its own."""
-    stripped = [name.strip() for name in header]
-    names = stripped if len(set(stripped)) == len(set(header)) else header
-    names = ["step" if each == "step" else name for name, each in zip(names, stripped, strict=True)]
-    firsts = {name: number for number, name in reversed(list(enumerate(names)))}
-    return [name if firsts[name] == number else "" for number, name in enumerate(names)]
 
 
 def _gather(names: list[str], columns: list[Column], gatherers: dict[str, _Gatherer], faults: _Faults) -> None:
@@ -191,9 +172,7 @@ def _by_arrow(text: str, layout: Layout, width: int) -> list[Column] | None:
 def _by_cell(text: str, layout: Layout, names: list[str], line: int, faults: _Faults) -> list[Column]:
     reader = csv.reader(io.StringIO(text), delimiter=layout.delimiter)
     rows = [(line + reader.line_num, row) for row in reader]
-    columns = ["\n".join(cells) for cells in zip_longest(*(row for _, row in rows), fillvalue="")]
-    usual = _decimal_mark("\n".join(columns), layout)
-    marks = [_shown_mark(cells) or usual for cells in columns]
+    marks = decimal_marks([row for _, row in rows], layout)
     values, present = np.full((len(names), len(rows)), np.nan), np.zeros((len(names), len(rows)), bool)
     for place, (number, row) in enumerate(rows):
         if any(map(str.strip, row[len(names) :])):  # the others may lie under the wrong names
@@ -202,31 +181,8 @@ def _by_cell(text: str, layout: Layout, names: list[str], line: int, faults: _Fa
         for column, cell in enumerate(row):
             if cell and (cell := cell.strip()):
                 try:
-                    values[column, place], present[column, place] = _number(cell, marks[column]), True
+                    values[column, place], present[column, place] = number_in(cell, marks[column]), True
                 except ValueError:
                     where = f"{cell[:20]!r} on line {number}"
                     faults.add("cell(s) with no clear number", names[column] and f"{names[column]} has", where)
     return list(zip(values, present, strict=True))
-
-
-def _shown_mark(cells: str) -> str | None:
-    marks = [mark for mark, pattern in _DECIMAL.items() if mark in cells and pattern.search(cells)]
-    return marks[0] if len(marks) == 1 else None
-
-
-def _decimal_mark(cells: str, layout: Layout) -> str | None:
-    """None if the cells show both, or leave it open."""
-    if not re.search(r"\d,\d", cells):
-        return "."
-    return _shown_mark(cells) or ("," if layout.delimiter == ";" and "." not in cells else None)
-
-
-def _number(cell: str, mark: str | None) -> float:
-    if mark == "." and cell.isascii() and "," not in cell and " " not in cell:
-        return float(cell)
-    cell = _SPACED.sub("", cell).replace("\N{MINUS SIGN}", "-")
-    if mark is None and any(pattern.fullmatch(cell) for pattern in _GROUPED.values()):
-        raise ValueError(f"{cell} may have thousands or decimals")
-    if mark is not None and _GROUPED[mark].fullmatch(cell):
-        cell = cell.replace("," if mark == "." else ".", "")
-    return float(cell.replace(",", "."))

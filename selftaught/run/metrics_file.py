@@ -5,7 +5,9 @@ import io
 import logging
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,12 @@ from lightning.pytorch.utilities import rank_zero_only
 from selftaught.errors import UserError
 from selftaught.files.aside import set_aside
 from selftaught.files.storage import replacing, sync, writing
-from selftaught.files.tables import Layout, layout_of, read_metrics
+from selftaught.files.tables import Layout, decimal_marks, layout_of, names_in, number_in, read_metrics
 
 log = logging.getLogger(__name__)
 Row = dict[str, str]
+_BLOCK = 10_000
+_PLAIN = re.compile(r"(?:[-+.0-9e]+|nan|inf)*+")
 
 
 def _line(cells: list[str]) -> bytes:
@@ -32,9 +36,9 @@ def _cell(value: Any) -> str:
     return str(int(number)) if number.is_integer() and abs(number) < 1e15 else f"{number:.9g}"
 
 
-def _number(cell: str) -> float | None:
+def _number(cell: str, mark: str | None = ".") -> float | None:
     try:
-        return float(cell)
+        return number_in(cell, mark)
     except ValueError:
         return None
 
@@ -146,7 +150,7 @@ class MetricsFile(Logger):
         for cells in rows if ours else ():
             row = {name: cell for name, cell in zip(columns, cells, strict=False) if cell}
             step = _step_in(row)
-            whole = len(cells) == len(columns) and cells[0] == str(step) and None not in map(_number, row.values())
+            whole = len(cells) == len(columns) and cells[0] == str(step) and _PLAIN.fullmatch("".join(cells))
             if cut_short or step is None or step <= previous or not whole:
                 # A kill can cut the file's last row short, which lies after the checkpoint's.
                 ours, cut_short = ours and not cut_short and step is not None and previous >= self._last_step, True
@@ -154,6 +158,8 @@ class MetricsFile(Logger):
                 names.update(row)
         if not ours:
             return self._recovered()
+        if previous < self._last_step:
+            log.warning("%s has no rows from after step %d up to the checkpoint's.", self.path, max(0, previous))
         if previous >= keep_from:
             aside = set_aside(self.path, copy=True)
             log.warning("The rows after step %d leave %s, and stay in %s.", max(0, self._last_step), self.path, aside)
@@ -161,14 +167,24 @@ class MetricsFile(Logger):
 
     def _recovered(self) -> tuple[set[str], list[Row]]:
         """The numbers in a file that another program has saved, in the order of their steps."""
+        header, stream = read_metrics(self.path)
+        names, layout = names_in(header), layout_of(self.path)
         by_step: dict[int, Row] = {}
         others = 0
-        for row in self._rows():
-            step = _step_in(row)
-            numbers = {name: cell for name, cell in row.items() if name and _number(cell) is not None}
-            others += len(row) if step is None else len(row) - len(numbers)
-            if step is not None and step < self._last_step and len(numbers) > 1:
-                by_step[step] = {name: _cell(cell) for name, cell in numbers.items()} | by_step.get(step, {})
+        while rows := list(islice(stream, _BLOCK)):
+            marks = decimal_marks(rows, layout)
+            for cells in rows:
+                found = {
+                    name: _number(cell.strip(), mark)
+                    for name, cell, mark in zip(names, cells, marks, strict=False)
+                    if name and cell
+                }
+                numbers = {name: _cell(number) for name, number in found.items() if number is not None}
+                # With more cells than names, the others may lie under the wrong ones.
+                step = None if any(cells[len(names) :]) else _step_in(numbers)
+                others += sum(map(bool, cells)) - (0 if step is None else len(numbers))
+                if step is not None and step < self._last_step and len(numbers) > 1:
+                    by_step[step] = numbers | by_step.get(step, {})
         log.warning(
             "Another program has changed %s. It is kept as %s, and the run goes on from %d earlier rows of it%s.",
             *(self.path, set_aside(self.path, copy=True), len(by_step)),
