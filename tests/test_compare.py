@@ -110,6 +110,7 @@ def test_the_table_says_what_is_clear_and_what_is_missing():
     assert "seeds that get there: 2 of 3" in rows[2][5]
     assert rows[3][5].startswith("no curve")
     assert found[4].values == {}
+    assert "no curve of this figure during training that shows which" in shown("mine", group("mine", [1, 1]))[1]
     assert "worse" in shown("loss", first, better, better="higher")[1]
 
 

@@ -157,7 +157,9 @@ def _budget(group: Group, first: Group, metric: Metric, better: str | None) -> B
     if not pairs or min(totals) <= 0:
         return None
     own, base = (statistics.mean_curve(side) for side in zip(*pairs, strict=True))
-    better = better or ("higher" if base[1][-1] >= base[1][0] else "lower")
+    if better is None and base[1][-1] == base[1][0]:
+        return None
+    better = better or ("higher" if base[1][-1] > base[1][0] else "lower")
 
     def share(own: Points, base: Points, total: float) -> float | None:
         needed = statistics.budget_to_reach(own, base[1][-1], better == "higher")

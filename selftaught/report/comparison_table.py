@@ -26,10 +26,8 @@ def table(groups: list[Group], metric: Metric, findings: list[Finding], better: 
         )
     if budget is None:
         rows = [row[:-1] for row in rows]
-        lacking = (
-            "there is no curve of this figure during training" if findings[0].values else "the baseline has no result"
-        )
-        note = f"Budget needed: {lacking} to read it from."
+        lacking = "there is no curve of this figure during training" + " that shows which way is better" * (not better)
+        note = f"Budget needed: {lacking if findings[0].values else 'the baseline has no result'}."
     else:
         note = (
             f"Budget needed: the share of the first variant's {budget.unit.replace('_', ' ')} at which "
