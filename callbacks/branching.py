@@ -1,7 +1,6 @@
 """Carries a parent's checkpoint over to a branch's settings, and skips the steps that the branch leaves out."""
 
 import logging
-import os
 import pkgutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,6 +27,8 @@ class Branching(Callback):
         self._branch: Branch | None = None
         self._checkpoint: dict[str, Any] | None = None
         self._record: branches.Record = {}
+        self._tuning: list[branch_loop.Tuning] | None = None
+        self._restored_tuning: list[branch_loop.Tuning] | None = None
         self._skips: list[list[int]] = []
         self._undo: Callable[[], None] | None = None
 
@@ -43,10 +44,8 @@ class Branching(Callback):
         parent = branches.parent_settings(self._run_dir)
         if not parent:
             return _from_unknown(trainer, checkpoint)
-        changes = settings.changes(parent, self._settings.current(trainer))
+        changes = self._settings.changes(trainer, parent)
         changes.pop("trainer.max_steps", None)  # a pause changes nothing
-        if self._settings.parsed is None and "PL_GLOBAL_SEED" not in os.environ:  # the script has chosen none
-            changes.pop("seed_everything", None)
         for key, part in settings.parts_of(trainer).items():
             if key in changes and not _related(changes[key][0], type(part)):
                 raise UserError(f"A branch cannot change {key} from {changes[key][0]} to {changes[key][1]}.")
@@ -57,6 +56,7 @@ class Branching(Callback):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         own = checkpoint.get(checkpoints.HEADER, {})
+        self._restored_tuning = own.get("optimizers")
         if (branch := branches.at(trainer, checkpoint)) is None:
             self._skips, self._checkpoint = own.get("skip_steps", []), None
             return
@@ -72,7 +72,10 @@ class Branching(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The optimisers exist by now, and are restored next."""
         (checkpoint, branch), self._checkpoint = (self._checkpoint, self._branch), None
+        before, self._restored_tuning = self._restored_tuning, None
+        self._tuning = branch_loop.tuning_of(trainer)
         if checkpoint is None or branch is None:
+            self._tuning = before or self._tuning  # a resumed run goes on with its first arguments
             return
         data, step = trainer.datamodule, checkpoint["global_step"]  # type: ignore[attr-defined]
         if isinstance(data, Budgeted) and (data.finished or (data.progress or 0) > 1):
@@ -82,9 +85,10 @@ class Branching(Callback):
             raise UserError(f"The branch begins at step {step}, and max_steps is {trainer.max_steps}. Raise it.")
         if self._skips and not pl_module.automatic_optimization:
             raise UserError("skip_steps needs automatic optimisation.")
-        branch_loop.retune(trainer, checkpoint, branch)
+        retuned = branch_loop.retune(trainer, checkpoint, branch, before)
+        changes = branch.changes | ({} if branch.alters("model") else retuned)  # as when a script's code has changed
         if trainer.is_global_zero:
-            branches.save(self._record | {"changes": branch.changes}, self._run_dir)
+            branches.save(self._record | {"changes": changes}, self._run_dir)
             skipping = f"\n  steps {branches.described(self._skips)} are skipped" if self._skips else ""
             if not branch.parent:
                 log.warning("The parent's settings are unknown. Keep its seed, sampler, environments and batch size.")
@@ -92,7 +96,7 @@ class Branching(Callback):
                 "%s branches from %s at step %d%s",
                 *(self._run_dir, self._record.get("parent") or self._record.get("checkpoint"), step),
                 f":{lines}"
-                if (lines := settings.listing(branch.changes) + skipping)
+                if (lines := settings.listing(changes) + skipping)
                 else ", with the same settings."
                 if branch.parent
                 else ".",
@@ -112,6 +116,7 @@ class Branching(Callback):
     on_exception = on_train_end
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoints.header(checkpoint)["optimizers"] = self._tuning
         if self._skips:
             checkpoints.header(checkpoint)["skip_steps"] = self._skips
 

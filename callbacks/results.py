@@ -21,7 +21,7 @@ from selftaught.run.protocols import Fingerprinted
 log = logging.getLogger(__name__)
 Result = dict[str, Any]
 _IDENTITY = ("changes", "inputs")
-_OF_THE_TRAINER = ("trainer.precision", "trainer.limit_test_batches")
+_OTHERS = ("seed_everything", "trainer.precision", "trainer.limit_test_batches")
 
 
 class Results(Callback):
@@ -53,8 +53,8 @@ class Results(Callback):
         data, current = trainer.datamodule, self._settings.current(trainer)  # type: ignore[attr-defined]
         changes = {
             key: pair
-            for key, pair in settings.changes(self._trained_with or {}, current).items()
-            if key in _OF_THE_TRAINER or key.partition(".")[0] in ("model", "data")
+            for key, pair in self._settings.changes(trainer, self._trained_with or {}).items()
+            if key in _OTHERS or key.partition(".")[0] in ("model", "data")
         }
         if changes:
             log.info("This test's settings are not the run's:%s", settings.listing(changes))

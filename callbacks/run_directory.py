@@ -56,23 +56,26 @@ class RunDirectory:
         self._keep = keep
         self.directory = Directory(self.path)
 
-    def checkpoint(self, branch_from: str | Path | None = None, skip_steps: str | None = None) -> Path | None:
-        """The newest checkpoint that opens, or None for a new run.
+    def checkpoint(self) -> Path | None:
+        """The newest checkpoint that opens, or None for a new run."""
+        self.directory.require_ours()
+        return self.directory.checkpoints.newest()
+
+    def branch(self, source: str | Path, skip_steps: str | None = None) -> Path | None:
+        """In place of `checkpoint`: a new run goes on from `source`, under its own settings. Later calls resume it.
 
         Args:
-            branch_from: A run or a checkpoint, which a new run goes on from under its own settings.
+            source: A checkpoint, or a run directory, which stands for its newest.
             skip_steps: Steps whose batches the branch passes over, such as `"131-140,200"`.
         """
-        if skip_steps is not None and branch_from is None:
-            raise UserError("skip_steps changes a run's course, so it goes with branch_from and a new directory.")
         self.directory.require_ours()
-        if branch_from is not None and (origin := branches.Origin(self.directory, branch_from, skip_steps)).is_new:
+        if (origin := branches.Origin(self.directory, source, skip_steps)).is_new:
             if rank_zero_only.rank == 0:  # type: ignore[attr-defined]
                 self.claim()
                 self.directory.clear()
                 origin.create()
             origin.wait()
-        return self.directory.checkpoints.newest()
+        return self.checkpoint()
 
     def trainer(self, **arguments: Any) -> Trainer:
         """A Trainer with these arguments. Its callbacks and loggers are added to the run's own.

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,12 @@ class Settings(Callback):
 
     def current(self, trainer: Trainer) -> Layer:
         return self.parsed or self._read(settings.parts_of(trainer))
+
+    def changes(self, trainer: Trainer, before: Layer) -> dict[str, tuple[Any, Any]]:
+        found = settings.changes(before, self.current(trainer))
+        if self.parsed is None and "PL_GLOBAL_SEED" not in os.environ:  # the script has chosen none
+            found.pop("seed_everything", None)
+        return found
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """By now a resumed run's checkpoint has accepted the settings."""

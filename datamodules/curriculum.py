@@ -11,9 +11,10 @@ import numpy as np
 import torch
 
 from selftaught.datamodules.ancestry import Ancestry
-from selftaught.datamodules.experience import CHECKPOINT_KEY, Experience, Once
+from selftaught.datamodules.experience import Experience, Once
 from selftaught.datamodules.feedback import how_to_feed_back, one_loss_each
 from selftaught.errors import UserError, listed, require_at_least
+from selftaught.files.aside import set_aside
 from selftaught.files.storage import write_atomically
 from selftaught.language.batches import IGNORED, HeldOutBatches, Reader, TextBatch
 from selftaught.language.corpus import Corpus
@@ -153,9 +154,7 @@ class Curriculum(Experience):
         self.streams = {topic.name: streams for topic, streams in topics}
         self._fingerprints = {topic.name: topic.fingerprint for topic, _ in topics}
         self._ancestry = Ancestry([topic for topic, _ in topics], self.holdout)
-        if not self.has_checkpoint and (start := getattr(trainer.lightning_module, "init_from", None)):
-            with suppress(UserError):  # what the module cannot start from is for it to say
-                self._trace(checkpoints.load(checkpoints.locate(start)).get(CHECKPOINT_KEY, {}).get("shared", {}))
+        self._trace(self._starting_state())
         self._windows = np.zeros(len(topics), np.int64)
         if trainer.is_global_zero:
             self._report(corpus.root, notes)
@@ -201,11 +200,17 @@ class Curriculum(Experience):
         if stage == "fit" and not self._held_out("validation", None):
             self.skip_validation()
         if stage == "fit" and self.run_dir and self.attached.is_global_zero:
-            kept = saved_tokenizer(self.run_dir / "tokenizer") if self.has_checkpoint else None
-            if kept is None or kept.files != self.tokenizer.files:
-                self.tokenizer.save(self.run_dir / "tokenizer")
+            self._save_tokenizer(self.run_dir / "tokenizer")
             if self._notes:
                 write_atomically(self.run_dir / "skipped.txt", "".join(f"{printable(note)}\n" for note in self._notes))
+
+    def _save_tokenizer(self, folder: Path) -> None:
+        with suppress(UserError):
+            if (kept := saved_tokenizer(folder)) and kept.files == self.tokenizer.files:
+                return
+        if folder.exists():
+            log.warning("%s is not this run's tokenizer, and is kept as %s.", folder, set_aside(folder))
+        self.tokenizer.save(folder)
 
     @property
     def topic_names(self) -> list[str]:

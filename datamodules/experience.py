@@ -5,6 +5,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,13 @@ class Experience(Recorded, LightningDataModule, ABC):
         """A digest of each input that the current stage reads, by its name. A resumed run must find the same."""
         return {}
 
+    def _starting_state(self) -> dict[str, Any]:
+        """The shared state of the run that the module takes its first weights from, if this one is new."""
+        if not self.has_checkpoint and (start := getattr(self.attached.lightning_module, "init_from", None)):
+            with suppress(UserError, TypeError):  # what the module cannot start from is for it to say
+                return checkpoints.load(checkpoints.locate(start)).get(CHECKPOINT_KEY, {}).get("shared", {})
+        return {}
+
     def _was(self, key: str, now: Any) -> Any:
         return self._branch.was(key, now) if self._branch else now
 
@@ -105,7 +113,7 @@ class Experience(Recorded, LightningDataModule, ABC):
 
     def _admit(self, changed: str) -> None:
         """Inputs have changed since the checkpoint, which takes a branch or the user's consent."""
-        acceptable = hasattr(self, "accept_changes")
+        acceptable = "accept_changes" in getattr(self, "CHANGEABLE", ())
         if self._branch is None and not getattr(self, "accept_changes", False):
             regardless = ", go on regardless with --data.accept_changes true," * acceptable
             raise UserError(

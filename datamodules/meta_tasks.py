@@ -45,12 +45,14 @@ class MetaTasks(Experience):
         eval_episodes: Played greedily before and after that.
         eval_max_steps: The cap on each of those episodes.
         adapted_to: The folder in which `predict` leaves the adapted policies. Null is `adapted` in the run directory.
+        accept_changes: Resume, this once, although the training tasks or the files that they read have changed.
     """
 
     BATCH = Targets
     LATE_METRICS: tuple[str, ...] = ("train/return_first", "train/return_last")
     CHANGEABLE: tuple[str, ...] = (
         *("validation_tasks", "test_tasks", "adapt_steps", "eval_episodes", "eval_max_steps", "adapted_to"),
+        "accept_changes",
     )
 
     def __init__(
@@ -66,6 +68,7 @@ class MetaTasks(Experience):
         eval_episodes: int = 10,
         eval_max_steps: int = 5000,
         adapted_to: str | None = None,
+        accept_changes: bool = False,
     ) -> None:
         super().__init__(total_steps)
         require_at_least(1, tasks_per_step=tasks_per_step, adapt_steps=adapt_steps)
@@ -77,12 +80,13 @@ class MetaTasks(Experience):
         self.eval_episodes = eval_episodes
         self.eval_max_steps = eval_max_steps
         self.adapted_to = adapted_to
+        self.accept_changes = accept_changes
         self.label = ""
         """Begins the names of returns."""
         self.env_steps = 0
         self._trained_on: list[str] = []
         self._earlier_tasks: list[str] = []
-        """Those of the runs that this one branches from."""
+        """Those of the runs that this one comes from."""
         self._files = NamedFiles()
         self._step_results: list[tuple[int, str, list[float]]] = []
 
@@ -117,14 +121,16 @@ class MetaTasks(Experience):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        tasks = self.tasks_of(_SPLITS[stage]).values()
-        self._files = NamedFiles([(task.kwargs, task.wrappers) for task in tasks])
         self._require_spaces(_SPLITS[stage])
+        tasks = self.tasks_of(_SPLITS[stage]).values()
+        self._files = NamedFiles([(task.kwargs, task.wrappers) for task in tasks], self.run_dir)
         if stage == "fit":
             self.validate_only_on_request()
             self._trained_on = sorted(map(self.fingerprint, self.tasks_of("train").values()))
             if self.attached.limit_val_batches:
                 self._held_out("validation")
+        if "tasks" in (parent := self._starting_state()):
+            self._inherit(parent)
 
     def _held_out(self, split: str) -> dict[str, EnvRecipe]:
         tasks = self.tasks_of(split)
@@ -260,8 +266,11 @@ class MetaTasks(Experience):
     def check_shared_state(self, state: dict[str, Any]) -> None:
         if self.attached.state.fn != "fit":
             self._trained_on = state["tasks"]
+        self._inherit(state)
+
+    def _inherit(self, state: dict[str, Any]) -> None:
         self._earlier_tasks = sorted({*state.get("earlier_tasks", []), *state["tasks"]} - {*self._trained_on})
-        if self._branch is not None:
+        if self.attached.state.fn == "fit":
             self._note_earlier(self._tasks["validation"] | self._tasks["test"])
 
     def load_shared_state(self, state: dict[str, Any]) -> None:

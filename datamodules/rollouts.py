@@ -55,11 +55,12 @@ class Rollouts(Experience):
         eval_max_steps: The cap on each of those episodes.
         record_steps: The cap on the episode that `predict` records.
         record_to: The GIF that `predict` writes. Null is `episode.gif` in the run directory.
+        accept_changes: Resume, this once, although files that the environment reads have changed.
     """
 
     BATCH, BUDGET, RUN_FILES = Minibatch, "total_env_steps", ("episodes/*.gif",)
     LATE_METRICS = ("rollout/return_mean", "rollout/length_mean", "rollout/explained_variance")
-    CHANGEABLE = ("workers", "eval_episodes", "eval_max_steps", "record_steps", "record_to")
+    CHANGEABLE = ("workers", "eval_episodes", "eval_max_steps", "record_steps", "record_to", "accept_changes")
 
     def __init__(
         self,
@@ -82,6 +83,7 @@ class Rollouts(Experience):
         eval_max_steps: int = 5000,
         record_steps: int = 300,
         record_to: str | None = None,
+        accept_changes: bool = False,
     ) -> None:
         super().__init__()
         require_at_least(1, num_envs=num_envs, workers=workers, total_env_steps=total_env_steps, epochs=epochs)
@@ -106,6 +108,7 @@ class Rollouts(Experience):
         self.eval_max_steps = eval_max_steps
         self.record_steps = record_steps
         self.record_to = record_to
+        self.accept_changes = accept_changes
 
         self.env_steps = 0
         self.budget_spent = 0.0
@@ -125,11 +128,12 @@ class Rollouts(Experience):
     def prepare_data(self) -> None:
         """Make one environment, to learn its spaces and to fail early."""
         if not hasattr(self, "action_space"):
-            self._files = NamedFiles(self.recipe.kwargs, self.recipe.wrappers)
             with self.recipe.make() as env:
                 require_supported(env.observation_space, env.action_space, self.recipe.id)
                 self._env_digests = env.unwrapped.input_digests() if isinstance(env.unwrapped, Fingerprinted) else {}
                 self.observation_space, self.action_space = env.observation_space, env.action_space
+            named = [self.recipe.wrappers, {} if self._env_digests else self.recipe.kwargs]
+            self._files = NamedFiles(named, self.run_dir)
             self._batched = self.vector == "batched" or (self.vector == "auto" and self.recipe.is_batched())
 
     def setup(self, stage: str) -> None:
@@ -332,7 +336,7 @@ class Rollouts(Experience):
     # State
 
     def input_digests(self) -> dict[str, str]:
-        return self._env_digests or self._files.digests()
+        return self._env_digests | self._files.digests()
 
     def shared_state(self) -> dict[str, Any]:
         moments = self._collector.return_moments if self._collector else self._return_moments

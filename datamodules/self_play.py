@@ -202,6 +202,7 @@ class SelfPlay(Experience):
             problems = [entry.problem for entry in self._entries]
             self._trained_on = list(map(_fingerprint, seen or problems))
             self._digest = _digest(json.dumps([asdict(each) for each in self._stored_tasks or problems]))
+        self._trained_on = list(dict.fromkeys([*self._starting_state().get("trained_on", []), *self._trained_on]))
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)

@@ -15,9 +15,9 @@ MODULES = re.findall(r"^\| `(selftaught[\w.]*)` \|(.*)\|.*\|$", (ROOT / "docs/ap
 RECORD = ROOT / "tests/api.txt"
 # Those that a subclass may write, or that the docs call. Abstract methods and each `export` need no mention here.
 METHODS = {
-    "selftaught.RunDirectory": "checkpoint trainer",
+    "selftaught.RunDirectory": "branch checkpoint trainer",
     "selftaught.datamodules.Experience": "check_shared_state load_rank_state load_shared_state progress "
-    "rank_state shared_rng shared_state",
+    "input_digests rank_state shared_rng shared_state",
     "selftaught.language.Architecture": "download own_tokenizer",
     "selftaught.language.Pampar": "from_export",
     "selftaught.language.Sampler": "begin_run draw load_state_dict observe observe_probe probe_tokens_wanted start "

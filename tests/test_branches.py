@@ -236,6 +236,52 @@ def test_a_released_checkpoint_without_its_settings_branches_under_given_ones(cl
     assert [row["step"] for row in rows_of("child")] == ["1", "2", "3", "4"]
 
 
+@pytest.mark.quick
+def test_a_refused_branch_leaves_the_users_config_and_names_weights_that_do_not_fit(cli, request):
+    cli(*workloads.command("mixture", request), "--run_dir", "parent", "--trainer.max_steps", 2)
+    for command in (branch("parent"), ["test", "--run_dir", "parent"]):
+        assert "size mismatch for network.0.weight" in cli(*command, "--model.width", 8, status=2).err
+    Path("child/config.yaml").write_text("model: {width: 8}\n")
+    cli(*branch("parent", "--config", "child/config.yaml"), status=2)
+    assert Path("child/config.yaml").read_text() == "model: {width: 8}\n"
+    cli(*branch("parent", "--skip_steps", "4-5", to="skipping"))
+    assert [int(row["step"]) for row in rows_of("skipping") if row["train/loss"]] == [1, 2, 3, 6, 7, 8]
+
+
+@pytest.mark.quick
+def test_a_parent_that_trains_on_meanwhile_and_a_branchs_first_checkpoint(cli, fit, monkeypatch):
+    cli(*fit, *KEEP, "--run_dir", "parent", "--trainer.max_steps", 6)
+    create, link = branches.Origin.create, Path("parent/checkpoints/last.ckpt")
+
+    def point_at(step):
+        link.unlink()
+        link.symlink_to(Path(at(step)).name)
+
+    point_at(3)
+    monkeypatch.setattr(branches.Origin, "create", lambda origin: point_at(6) or create(origin))
+    cli(*branch(link, "--model.lr", 0.5, "--trainer.max_steps", 4))
+    assert (checkpoint_of("child")["global_step"], group_of("child")["lr"]) == (4, 0.5)
+    assert "holds none of its changes" in cli(*branch(at(3, "child"), "--trainer.max_steps", 4, to="next")).err
+    cli(*fit, "--run_dir", "parent", "--trainer.max_steps", 7)
+    assert Path(at(3)).exists()  # though this command does not say how many to keep
+
+
+@pytest.mark.parametrize("start", ["--branch_from", "--model.init_from"])
+def test_a_task_that_trained_the_parent_is_not_taken_for_held_out(cli, request, start):
+    command = workloads.command("reptile", request)
+    cli(*command, "--run_dir", "parent", "--trainer.max_steps", 1)
+    tasks = [
+        "--data.tasks",
+        "[{env_kwargs: {layout: 0}}]",
+        "--data.test_tasks",
+        "[{name: old, env_kwargs: {layout: 3}}]",
+    ]
+    assert "held-out old" in cli(*command, start, "parent", *tasks, "--run_dir", "child").err
+    assert "held-out old" in cli("test", "--run_dir", "child").err
+    cli("test", "--run_dir", "child", "--seed_everything", 7)
+    assert json.loads(Path("child/test-2.json").read_text())["scored"]["changes"] == {"seed_everything": 7}
+
+
 # Scripts
 
 
@@ -243,7 +289,9 @@ def train(path, module, data, branch_from=None, skip_steps=None, **arguments):
     run = RunDirectory(path, every_n_train_steps=2, keep=None)
     quiet = {"accelerator": "cpu", "enable_progress_bar": False, "limit_val_batches": 0}
     trainer = run.trainer(**quiet | arguments)
-    trainer.fit(module, datamodule=data, ckpt_path=run.checkpoint(branch_from, skip_steps))
+    trainer.fit(
+        module, datamodule=data, ckpt_path=run.branch(branch_from, skip_steps) if branch_from else run.checkpoint()
+    )
     return trainer
 
 
@@ -293,6 +341,29 @@ def test_a_users_scheduler_follows_the_new_rate_and_an_early_stop_is_not_inherit
     stopper = EarlyStopping("train/loss", min_delta=99, patience=5)
     assert train("child", Tuned(0.8), Walk(), "parent", callbacks=[stopper]).global_step == 10
     assert group_of("child")["lr"] == 0.8 * 0.5**10
+
+
+@pytest.mark.quick
+def test_a_rate_or_an_optimiser_that_changes_in_the_code_alone_applies(caplog):
+    def module(kind, lr):
+        made = Regressor()
+        made.configure_optimizers = lambda: kind(made.parameters(), lr)
+        made.on_train_batch_start = lambda *_: (
+            made.optimizers().param_groups[0].update(lr=made.optimizers().param_groups[0]["lr"] / 2)
+        )
+        return made
+
+    train("parent", module(torch.optim.Adam, 0.5), Walk(), max_steps=4)
+    rates = {}
+    for name, kind, lr in (
+        ("same", torch.optim.Adam, 0.5),
+        ("lower", torch.optim.Adam, 0.25),
+        ("sgd", torch.optim.SGD, 0.5),
+    ):
+        train(name, module(kind, lr), Walk(), "parent", max_steps=5)
+        rates[name] = group_of(name)["lr"]
+    assert rates == {"same": 0.5 / 2**5, "lower": 0.25 / 2, "sgd": 0.5 / 2}
+    assert "optimizer.lr was 0.5 and is now 0.25" in caplog.text
 
 
 @pytest.mark.quick

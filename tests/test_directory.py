@@ -20,10 +20,11 @@ from hypothesis import strategies as st
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from support import Regressor, Walk, assert_same_run, checkpoint_of, rows_of, spawn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from selftaught import RunDirectory, UserError
 from selftaught.cli import fit as fit_command
+from selftaught.datamodules import digests
 from selftaught.run import checkpoints
 from selftaught.run.storable import require_storable
 
@@ -384,13 +385,72 @@ def test_accept_changes_holds_for_one_start(cli, fit, library):
 
 
 def test_a_file_that_an_environment_reads_is_an_input_and_one_that_it_writes_is_not(cli):
-    for name in ("levels.json", "moves.txt"):
+    Path("levels").mkdir()
+    for name in ("levels/a.json", "moves.txt"):
         Path(name).write_text("[1]")
-    kwargs = "{levels: levels.json, log: moves.txt, remembers: false}"
+    kwargs = "{levels: levels, log: moves.txt, remembers: false}"
     cli(*PPO, "--data.env_kwargs", kwargs, "--trainer.max_steps", 1)
     cli("fit", "--run_dir", "run", "--trainer.max_steps", 2)
-    Path("levels.json").write_text("[2]")
-    assert "changed since the checkpoint: levels.json." in cli("fit", "--run_dir", "run", status=2).err
+    Path("levels/a.json").write_text("[2]")
+    assert "changed since the checkpoint: levels/a.json." in cli("fit", "--run_dir", "run", status=2).err
+    cli("fit", "--run_dir", "run", "--trainer.max_steps", 3, "--data.accept_changes", "true")
+
+
+@pytest.mark.quick
+def test_a_file_that_is_only_touched_stays_an_input():
+    Path("levels.json").write_text("[1]")
+    before = (files := digests.NamedFiles({"levels": "levels.json"})).digests()
+    os.utime("levels.json", (0, 0))
+    assert files.digests() == before != {}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda x: x[:5],
+        lambda x: x.numpy(),
+        lambda x: {"input_ids": x[:5], "labels": torch.zeros(5)},
+        lambda x: [(str(each), 0) for each in x[:5].tolist()],
+        lambda x: Subset(TensorDataset(x.bfloat16()), range(5)),
+    ],
+)
+def test_a_data_sets_digest_follows_its_examples_however_it_holds_them(hold):
+    class Own(Dataset):
+        def __init__(self, held):
+            self.held, self.reads = held, torch.rand(1)
+
+        def __len__(self):
+            return 5
+
+    one, again, other = (digests.of_dataset(Own(hold(torch.arange(9.0) + shift))) for shift in (0, 0, 1))
+    assert one == again != other
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "text",
+    [
+        "model: {lr: }",
+        "model: {optimizer: }",
+        "data: {corpus: null}",
+        "checkpoint: {every_n_train_steps: }",
+        "trainer: {accumulate_grad_batches: }",
+        "model: {network: {width: }}",
+    ],
+)
+def test_a_setting_without_its_value_is_refused(cli, fit, text):
+    Path("blank.yaml").write_text(text)
+    assert "is empty or null" in cli(*fit[:-2], "--config", "blank.yaml", status=2).err
+
+
+@pytest.mark.quick
+def test_another_tokenizer_in_the_folder_is_set_aside(cli, fit):
+    Path("run/tokenizer").mkdir(parents=True)
+    for name in (".lock", "tokenizer/tokenizer.model"):
+        Path("run", name).write_text("mine")
+    cli(*fit, "--run_dir", "run", "--trainer.max_steps", 1)
+    assert Path("run/tokenizer.superseded/tokenizer.model").read_text() == "mine"
 
 
 @pytest.mark.sandbox

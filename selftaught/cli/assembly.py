@@ -1,5 +1,7 @@
 """From layers and flags to a module, a DataModule and a Trainer that are ready to start."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from lightning.pytorch.trainer.states import TrainerFn
@@ -40,3 +42,15 @@ def prepare(parsed: Parsed, stage: str) -> None:
         parsed.trainer.strategy.connect(parsed.model)
         parsed.datamodule.trainer = parsed.trainer
         parsed.datamodule.prepare_data()
+
+
+@contextmanager
+def fitting_weights() -> Iterator[None]:
+    """Our modules check for themselves. For a user's, torch raises a bare RuntimeError."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith("Error(s) in loading state_dict"):
+            raise
+        first = str(error).splitlines()[1].strip()[:300]
+        raise UserError(f"The checkpoint's weights do not fit the module under these settings: {first}") from error

@@ -13,7 +13,7 @@ from pathlib import Path
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from selftaught.cli import configs, stored
-from selftaught.cli.assembly import hand_over_settings, parse, prepare
+from selftaught.cli.assembly import fitting_weights, hand_over_settings, parse, prepare
 from selftaught.cli.fit import fit
 from selftaught.cli.parser import Parsed
 from selftaught.errors import UserError
@@ -105,7 +105,7 @@ def _run_dir_of(given: argparse.Namespace) -> Path:
 
 
 def _evaluate(command: str, given: argparse.Namespace, layers: list[configs.Layer], flags: list[str]) -> None:
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, fitting_weights():
         checkpoint = None
         if given.run_dir or given.ckpt_path:
             run_dir = _run_dir_of(given)

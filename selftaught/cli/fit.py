@@ -13,7 +13,7 @@ from typing import NamedTuple
 from selftaught.callbacks.checkpointer import early_stop
 from selftaught.callbacks.preemption import Preempted
 from selftaught.cli import stored
-from selftaught.cli.assembly import hand_over_settings, parse, prepare
+from selftaught.cli.assembly import fitting_weights, hand_over_settings, parse, prepare
 from selftaught.cli.configs import Layer
 from selftaught.cli.parser import Parsed
 from selftaught.cli.ranks import is_first_rank, started_with_others
@@ -54,6 +54,8 @@ def fit(command: str, given: argparse.Namespace, layers: list[Layer], flags: lis
             layers = stored.completed(stored.for_branching(origin.settings), layers, flags)
         elif saved := stored.saved(run_dir, start.path):
             layers = stored.completed(stored.for_resuming(saved, start.step), layers, flags)
+    elif start.settings and "keep" in (saving := start.settings.get("checkpoint") or {}):
+        layers = [{"checkpoint": {"keep": saving["keep"]}}, *layers]  # or a forgotten flag would delete checkpoints
 
     parsed = parse(command, layers, flags, run_dir)
     if parsed.trainer.fast_dev_run:  # type: ignore[attr-defined]
@@ -180,7 +182,8 @@ def _train(parsed: Parsed, start: _Start, current: Layer) -> None:
         "%s", f"Resuming {run_dir} from step {start.step}." if start.settings else f"Training in {run_dir}. {resume}"
     )
     try:
-        trainer.fit(parsed.model, datamodule=parsed.datamodule, ckpt_path=start.path, weights_only=True)
+        with fitting_weights():
+            trainer.fit(parsed.model, datamodule=parsed.datamodule, ckpt_path=start.path, weights_only=True)
     except Preempted:
         log.info("Saved step %d. %s", trainer.global_step, resume)
         raise

@@ -15,6 +15,7 @@ from selftaught.callbacks.run_directory import TRAINER_DEFAULTS, RunDirectory
 from selftaught.cli import failures, typed
 from selftaught.cli.classes import find_class, short_names
 from selftaught.cli.configs import Layer
+from selftaught.cli.nulls import refuse_nulls
 from selftaught.cli.parse_errors import explain
 from selftaught.cli.stacking import as_arguments
 from selftaught.errors import UserError, require_at_least
@@ -81,6 +82,8 @@ class Parsed(LightningCLI):
             self.config = parser.parse_args(self._arguments)
         except argparse.ArgumentError as error:
             raise UserError(explain(str(error), parser)) from None
+        for key, kind in {"model": None, "data": None, "trainer": Trainer, "checkpoint": RunDirectory}.items():
+            refuse_nulls(kind, self.config.get(key), key)
         for name, value in trainer_arguments.checked(vars(self.config["trainer"])).items():
             self.config["trainer"][name] = value
         failures.note_sizes(dict(self.config.items()))

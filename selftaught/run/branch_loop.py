@@ -13,9 +13,11 @@ from lightning.pytorch import Trainer
 from torch.optim.lr_scheduler import LRScheduler
 
 from selftaught.errors import UserError, explained
+from selftaught.files.class_paths import describe
 from selftaught.run.branches import Branch
 
 log = logging.getLogger(__name__)
+Tuning = dict[str, Any]
 _PLATEAU_STATE = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 
 
@@ -32,34 +34,57 @@ def recount(checkpoint: dict[str, Any], before: int, after: int, is_one_epoch: b
         counts.update({name: count + shift for name, count in counts.items()})
 
 
-def retune(trainer: Trainer, checkpoint: dict[str, Any], branch: Branch) -> None:
-    """Lightning would restore the parent's rate, decay and schedule along with the optimisers' moments."""
+def tuning_of(trainer: Trainer) -> list[Tuning]:
+    """Each optimiser's class and its groups' arguments. Other entries may be state, as where it finds its own rate."""
+    found = []
+    for optimizer in map(_unwrapped, trainer.optimizers):
+        arguments = inspect.signature(type(optimizer)).parameters.keys() - {"params"}
+        groups = [
+            {
+                key: describe(value)
+                for key, value in group.items()
+                if key in arguments or key.endswith(("_lr", "_momentum"))
+            }
+            for group in optimizer.param_groups
+        ]
+        found.append({"class": type(optimizer).__name__, "groups": groups})
+    return found
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    return getattr(optimizer, "optimizer", optimizer)  # from DeepSpeed's
+
+
+def retune(trainer: Trainer, checkpoint: dict[str, Any], branch: Branch, before: list[Tuning] | None) -> dict[str, Any]:
+    """Lightning would restore the parent's rate, decay and schedule along with the optimisers' moments.
+
+    `before` is the parent's `tuning_of` at its start, if it recorded that. Returns how the branch's differs.
+    """
     if len(checkpoint["optimizer_states"]) != len(trainer.optimizers):
         raise UserError("A branch cannot change the number of optimisers.")
+    tuning = tuning_of(trainer)
+    changes: dict[str, Any] = {}
     scheduled = _replay_schedulers(trainer, checkpoint)
-    for place, optimizer in enumerate(trainer.optimizers):
-        inner = getattr(optimizer, "optimizer", optimizer)  # which DeepSpeed wraps
+    may_differ = branch.alters("model") or not branch.parent
+    for place, (optimizer, now) in enumerate(zip(trainer.optimizers, tuning, strict=True)):
         saved, fresh = checkpoint["optimizer_states"][place], trainer.strategy.optimizer_state(optimizer)
-        arguments = inspect.signature(type(inner)).parameters.keys() - {"params"}
-        if _is_other_optimizer(saved, fresh, arguments, branch):
+        pairs = list(zip(saved["param_groups"], fresh["param_groups"], now["groups"], strict=False))
+        sizes = [[len(group["params"]) for group in each["param_groups"]] for each in (saved, fresh)]
+        lacking = may_differ and any(key not in old for old, _, own in pairs for key in own if not key.endswith("_lr"))
+        if sizes[0] != sizes[1] or (
+            before[place]["class"] != now["class"] if before else lacking or branch.alters("model.optimizer")
+        ):
             checkpoint["optimizer_states"][place] = fresh
             if trainer.is_global_zero:
                 log.warning("The optimiser is another than the parent's, so its state starts afresh.")
-        elif id(inner) in scheduled or _may_retune(branch):
-            for old, new in zip(saved["param_groups"], fresh["param_groups"], strict=True):
-                # Other entries may be state, as in optimisers that find their own rate.
-                old.update({key: new[key] for key in new if key in arguments or key.endswith(("lr", "momentum"))})
-
-
-def _may_retune(branch: Branch) -> bool:
-    return branch.alters("model") or not branch.parent
-
-
-def _is_other_optimizer(saved: dict[str, Any], fresh: dict[str, Any], arguments: set[str], branch: Branch) -> bool:
-    old, new = (
-        [(len(group["params"]), group.keys() & arguments) for group in each["param_groups"]] for each in (saved, fresh)
-    )
-    return _may_retune(branch) and (old != new or any(key.endswith(".optimizer") for key in branch.changes))
+            continue
+        for number, (old, new, own) in enumerate(pairs):
+            was = before[place]["groups"][number] if before else {}
+            changed = [key for key in own if (was.get(key) != own[key] if before else may_differ)]
+            changes |= {f"optimizer.{key}": (was[key], own[key]) for key in changed if key in was}
+            # What the module or a plateau has made of an argument that is unchanged still holds.
+            old.update({key: new[key] for key in (own if id(_unwrapped(optimizer)) in scheduled else changed)})
+    return changes
 
 
 def _replay_schedulers(trainer: Trainer, checkpoint: dict[str, Any]) -> set[int]:
@@ -94,6 +119,8 @@ def skip(trainer: Trainer, ranges: list[list[int]]) -> Callable[[], None]:
     def run(*args: Any) -> Any:
         if not any(first <= trainer.global_step + 1 <= last for first, last in ranges):
             return train(*args)
+        for logged in trainer.fit_loop.epoch_loop._results.values():  # or the row would repeat the last trained step's
+            logged._forward_cache = None
         if not trainer.fit_loop._should_accumulate():
             optimization.optim_progress.optimizer.step.increment_ready()
             optimization.optim_progress.optimizer.step.increment_completed()

@@ -5,6 +5,7 @@ state to the changes. From the next checkpoint on, it is a run like any other.
 """
 
 import json
+import logging
 import os
 import re
 import shutil
@@ -16,6 +17,7 @@ from typing import Any, Protocol, runtime_checkable
 from lightning.pytorch import Trainer
 
 from selftaught.errors import UserError, explained
+from selftaught.files.aside import set_aside
 from selftaught.files.storage import replacing, write_atomically
 from selftaught.files.text import read_text
 from selftaught.files.yaml_files import read_yaml
@@ -23,6 +25,7 @@ from selftaught.run import checkpoints, settings
 from selftaught.run.directory import BRANCH, METRICS, PARENT, Directory
 from selftaught.run.metrics_file import MetricsFile
 
+log = logging.getLogger(__name__)
 Record = dict[str, Any]
 """What `branch.json` holds."""
 _WAIT_SECONDS = 1800
@@ -101,7 +104,8 @@ class Origin:
             self._require_same()
             self.settings = parent_settings(directory.path)
             return
-        self._path = checkpoints.locate(self._given)
+        named = checkpoints.locate(self._given)
+        self._path, self._parent = named.resolve(), _run_of(named)  # a parent that is training moves its link
         checkpoint = checkpoints.load(self._path)
         if "lr_schedulers" not in checkpoint:
             raise UserError(f"{self._path} holds weights only. To start a new run from it, use --model.init_from.")
@@ -111,7 +115,10 @@ class Origin:
                 f"{self._path} has already trained on step {early[0][0]}, since it holds step {self._step}. "
                 "To skip it, branch from an earlier checkpoint."
             )
-        self.settings = settings.stored(checkpoint, self._path) or {}
+        self.settings = settings.stored(checkpoint, named) or {}
+        if self._parent and (record_of(self._parent) or {}).get("step") == self._step:
+            log.warning("%s branched from this checkpoint, which holds none of its changes.", self._parent)
+            self.settings = parent_settings(self._parent)
 
     def _require_same(self) -> None:
         run_dir = self._directory.path
@@ -127,23 +134,31 @@ class Origin:
 
     def create(self) -> None:
         """Fill the directory, which is claimed and clear. Its checkpoint comes last, and makes it a run."""
-        run_dir, parent = self._directory.path, _run_of(self._path)
+        run_dir, parent = self._directory.path, self._parent
         inherited = [each for each in self._header.get("skip_steps", []) if each[1] > self._step]
         record = {
             "parent": parent and str(parent),
             "branch_from": str(self._given),
-            "checkpoint": str(self._path.resolve()),
+            "checkpoint": str(self._path),
             "step": self._step,
             "skip_steps": sorted(inherited + self._skips),
             "changes": {},
         }
+        self._had_config = (run_dir / settings.FILE).exists()
+        if settings.is_as_written(run_dir):  # which the branch's own would replace without a word
+            log.warning("%s is kept as %s.", run_dir / settings.FILE, set_aside(run_dir / settings.FILE, copy=True))
         write_atomically(run_dir / PARENT, settings.as_text(self.settings))
         save(record, run_dir)
         if parent is not None and (parent / METRICS).is_file():
             with replacing(run_dir / METRICS) as temporary:
                 shutil.copyfile(parent / METRICS, temporary)
             MetricsFile(run_dir / METRICS).rewind(self._header.get("metrics_row", {}))
-        self._directory.checkpoints.adopt(self._path, self._step)
+        folder = self._directory.checkpoints
+        if self._path.is_file():
+            folder.adopt(self._path, self._step)
+        if not folder.candidates() or checkpoints.load(folder.candidates()[0])["global_step"] != self._step:
+            self.discard()
+            raise UserError(f"The parent has just replaced {self._path}. Give the command again.")
 
     def wait(self) -> None:
         """For the first rank to `create` it, where a launcher has started all at once."""
@@ -156,7 +171,7 @@ class Origin:
     def discard(self) -> None:
         """Take back a branch that was refused before its first step."""
         folder = self._directory.checkpoints
-        if list(steps := folder.by_step()) == [self._step]:
-            others = (self._directory.path / name for name in (settings.FILE, METRICS, BRANCH, PARENT))
-            for path in (folder.last, steps[self._step], *others):
+        if (steps := folder.by_step()).keys() <= {self._step}:
+            names = [METRICS, BRANCH, PARENT] + [settings.FILE] * (not self._had_config)
+            for path in (folder.last, *steps.values(), *(self._directory.path / name for name in names)):
                 path.unlink(missing_ok=True)
