@@ -110,16 +110,19 @@ def test_the_table_says_what_is_clear_and_what_is_missing():
     assert "seeds that get there: 2 of 3" in rows[2][5]
     assert rows[3][5].startswith("no curve")
     assert found[4].values == {}
+    assert "untrained weights were already as good" in shown("loss", group("loss", [1, 2]))[1]
     assert "no curve of this figure during training that shows which" in shown("mine", group("mine", [1, 1]))[1]
     assert "worse" in shown("loss", first, better, better="higher")[1]
 
 
 def test_an_axis_keeps_its_text_and_gives_json():
-    flag = """model.init_args.x=Uniform, 1e-3,8,null,true,{a: 1, b: [2, 3]},[0.9, 0.99],"a,b",it's,1:30,.inf,s-{seed}"""
+    flag = (
+        """model.init_args.x=Uniform, 1e-3,08,null,true,{a: 1, b: [2, 3]},[9e-1, 0.99],"a,b",it's,1:30,.inf,s-{seed}"""
+    )
     choices = read_axes([flag], "--vary")["model.x"]
     values = ["Uniform", 0.001, 8, None, True, {"a": 1, "b": [2, 3]}, [0.9, 0.99], "a,b", "it's", "1:30", ".inf"]
     assert [each.value for each in choices] == [*values, "s-{seed}"]
-    assert [each.text for each in choices[1:6]] == ["1e-3", "8", "null", "true", "{a: 1, b: [2, 3]}"]
+    assert [each.text for each in choices[1:6]] == ["1e-3", "08", "null", "true", "{a: 1, b: [2, 3]}"]
     for flags in (["a"], ["=1"], ["a=1,,2"], ["a=[1,2"], ["a=1", "a=2"]):
         with pytest.raises(UserError, match="--vary"):
             read_axes(flags, "--vary")

@@ -12,6 +12,7 @@ from selftaught.cli import jobs
 from selftaught.cli.grids import Choice, points_of, read_axes
 from selftaught.cli.trials import Trial, arguments_of, resolve
 from selftaught.errors import UserError, WorkerError, require_at_least
+from selftaught.files import scalars
 from selftaught.machine.console import printable
 from selftaught.machine.hardware import cores
 from selftaught.run import slurm
@@ -45,10 +46,12 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
         metavar="KEY=A,B",
         help="A setting's values, or with the key `config`, whole configs. Several make a grid.",
     )
-    add("--seeds", type=int, default=3, metavar="N", help="Runs of each variant; 3 by default.")
-    add("--seed_everything", type=int, default=0, metavar="SEED", help="The first seed; 0 by default.")
+    add("--seeds", type=scalars.count, default=3, metavar="N", help="Runs of each variant; 3 by default.")
+    add("--seed_everything", type=scalars.count, default=0, metavar="SEED", help="The first seed; 0 by default.")
     add("--out", type=Path, required=True, metavar="DIR", help="A new folder, or one that this command made.")
-    add("--jobs", type=int, default=1, metavar="N", help="Runs at a time; 1 by default. It changes no result.")
+    add(
+        "--jobs", type=scalars.count, default=1, metavar="N", help="Runs at a time; 1 by default. It changes no result."
+    )
     add(
         "--metric",
         action="append",

@@ -3,21 +3,19 @@
 import itertools
 import json
 import math
-import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import yaml
-
 from selftaught.cli.configs import Layer
 from selftaught.errors import UserError
+from selftaught.files import scalars
+from selftaught.files.yaml_files import load_settings
 from selftaught.machine.hardware import cores
 
 Overrides = dict[str, Any]
 _DEFAULT = {"trainer.accelerator": ["cpu", "cuda", "mps"], "threads": [1, "all"]}
 _POINT_LIMIT = 500
 _CLOSERS = {"[": "]", "{": "}", '"': '"', "'": "'"}
-_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 
 
 class Choice(NamedTuple):
@@ -64,7 +62,7 @@ def read_axes(flags: list[str], option: str) -> dict[str, list[Choice]]:
         if not (key and (choices := _choices(values))):
             raise UserError(
                 f"{option} takes a setting and its values, as in data.batch_size=8,16, not {flag!r}. "
-                "No value may be empty, and brackets and quotes must close."
+                "No value may be empty, and one in brackets or quotes must be valid YAML."
             )
         if key in axes:
             raise UserError(f"{option} names {key} twice. Give all of its values at once, with commas between them.")
@@ -79,7 +77,7 @@ def _choices(values: str) -> list[Choice]:
             return []
         pending += f"{piece},"
         if text[0] not in _CLOSERS:
-            choices.append(Choice(text, _scalar(text)))
+            choices.append(Choice(text, None if text == "null" else _as_json(scalars.meaning(text), text)))
         elif text[-1] == _CLOSERS[text[0]] and (enclosed := _enclosed(text)):
             choices.append(enclosed)
         else:
@@ -88,23 +86,17 @@ def _choices(values: str) -> list[Choice]:
     return [] if pending else choices
 
 
-def _scalar(text: str) -> Any:
-    """YAML alone would read `1e-3` as text, `1:30` as 90 and `2 #a` as 2."""
-    with suppress(yaml.YAMLError, ValueError, RecursionError):
-        value = float(text) if _EXPONENT.fullmatch(text) else yaml.safe_load(text)
-        if re.fullmatch(r"[\w.+~-]+", text) and text.strip("-.") and isinstance(value, int | float | None):
-            return json.loads(json.dumps(value, allow_nan=False))
+def _as_json(value: Any, text: str) -> Any:
+    with suppress(TypeError, ValueError):
+        return json.loads(json.dumps(value, allow_nan=False))
     return text
 
 
 def _enclosed(text: str) -> Choice | None:
-    try:
-        value = yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError, RecursionError):
-        return None
-    with suppress(TypeError, ValueError):
-        return Choice(value if isinstance(value, str) else text, json.loads(json.dumps(value, allow_nan=False)))
-    return Choice(text, text)
+    with suppress(UserError):
+        value = load_settings(text, "")
+        return Choice(value if isinstance(value, str) else text, _as_json(value, text))
+    return None
 
 
 def _possible(key: str, values: list[Any]) -> list[Any]:

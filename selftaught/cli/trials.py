@@ -15,7 +15,7 @@ import yaml
 from selftaught.cli import configs, jobs
 from selftaught.errors import UserError, explained
 from selftaught.files.text import read_text
-from selftaught.files.yaml_files import flatten
+from selftaught.files.yaml_files import flatten, load_settings
 from selftaught.run.comparisons import Typed
 
 _FREE = (
@@ -28,7 +28,13 @@ _FREE = (
 def arguments_of(variant: Typed, names: list[str], flags: list[str]) -> list[str]:
     """A variant's configs and flags follow the shared ones, except that a recipe comes before shared overlays."""
     text = variant.get("config", "null")
-    own = [] if text == "null" else [str(each) for each in yaml.safe_load(text)] if text.startswith("[") else [text]
+    own = (
+        []
+        if text == "null"
+        else [str(each) for each in load_settings(text, "--vary")]
+        if text.startswith("[")
+        else [text]
+    )
     names = [*own, *names] if _has_recipe(own) > _has_recipe(names) else [*names, *own]
     keys = sorted(variant.keys() - {"config"}, key=lambda key: (key.count("."), key))  # a class before its settings
     return [*(f"--config={name}" for name in names), *flags, *(f"--{key}={variant[key]}" for key in keys)]

@@ -34,6 +34,8 @@ def table(groups: list[Group], metric: Metric, findings: list[Finding], better: 
             f"{_as_text(budget.curve)} first gets as {'high' if budget.better == 'higher' else 'low'} as that "
             f"variant's last value, {budget.target:.{places}f}."
         )
+        if any(each.budget and each.budget.share == 0 for each in findings):
+            note += " 0% means that the untrained weights were already as good."
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
