@@ -2,6 +2,7 @@
 
 import tempfile
 import textwrap
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,8 @@ class Tracking(Recorded, Callback):
 
 def _position(trainer: Trainer) -> dict[str, float]:
     data = trainer.datamodule  # type: ignore[attr-defined]
-    places = data.position if isinstance(data, Placed) else data.consumed if isinstance(data, Counted) else {}
+    placed = isinstance(data, Placed) and isinstance(data.position, Mapping)  # a user's own may be anything
+    places = data.position if placed else data.consumed if isinstance(data, Counted) else {}
     return {f"train/{name}": value for name, value in list(places.items())[:1]}
 
 

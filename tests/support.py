@@ -1,6 +1,7 @@
 """Helpers that tests share, and classes that they load by class path in other processes."""
 
 import csv
+import json
 import os
 import pickle
 import signal
@@ -103,6 +104,12 @@ def rows_of(run_dir):
     """metrics.csv without the columns that read the clock."""
     with (Path(run_dir) / "metrics.csv").open(newline="") as file:
         return [{k: v for k, v in row.items() if not k.startswith("throughput/")} for row in csv.DictReader(file)]
+
+
+def latest_result(run_dir):
+    """The figures of the test that ran last, whichever file took them."""
+    path = max(Path(run_dir).glob("test*.json"), key=lambda each: each.stat().st_mtime_ns)
+    return {name: value for name, value in json.loads(path.read_text()).items() if name != "scored"}
 
 
 def same_weights(first, second):

@@ -10,9 +10,11 @@ from selftaught.machine import compiling
 
 BLOCKS = ["fit", "--config", "blockblast", "--data.num_envs", 2, "--data.rollout_steps", 4, "--data.epochs", 1]
 BLOCKS += ["--data.minibatch_size", 4, "--trainer.log_every_n_steps", 1, "--trainer.accelerator", "cpu"]
+# A backend that runs the graph as it is would draw other dropout masks when it recomputes a layer.
+PAMPAR = "{class_path: Pampar, init_args: {width: 32, levels: 2, heads: 2, dropout: 0}}"
 NETWORKS = {
     "Decoder": ("curriculum", []),
-    "Pampar": ("curriculum", ["--model.network", "{class_path: Pampar, init_args: {width: 32, levels: 2, heads: 2}}"]),
+    "Pampar": ("curriculum", ["--model.network", PAMPAR]),
     "Pretrained": ("curriculum", ["--model.network", "Pretrained", "--model.network.name", "{model}"]),
     "MLP": ("ppo", []),
     "StableBaselines": ("ppo", ["--model.network", "StableBaselines"]),

@@ -34,6 +34,7 @@ def cartpole():
 
 def script(name, request):
     """A module whose weights would also fit the default network, and its DataModule."""
+    model = request.getfixturevalue("model") if name == "rlvr" else None  # whose first use draws random numbers
     seed_everything(0)
     if name == "curriculum":
         corpus = request.getfixturevalue("library")
@@ -48,7 +49,7 @@ def script(name, request):
     write_records(Path("problems.jsonl"), PROBLEMS)
     tasks = TaskCounts(solve=1, induction=0, deduction=0, abduction=0)
     options = {"programs": 0, "rounds": 1, "samples": 6, "eval_samples": 1, "max_new_tokens": 24, "batch_size": 1}
-    module = RLVR(request.getfixturevalue("model"), lora=Lora(rank=2, alpha=7.0), lr=0.01, entropy_coefficient=0.1)
+    module = RLVR(model, lora=Lora(rank=2, alpha=7.0), lr=0.01, entropy_coefficient=0.1)
     return module, SelfPlay("problems.jsonl", tasks=tasks, **options)
 
 
@@ -92,7 +93,9 @@ def test_the_commands_open_and_resume_a_scripts_run(cli, request, name):
     RunDirectory("paused").trainer(log_every_n_steps=1, max_steps=1, **QUIET).fit(*script(name, request))
     assert "from step 1" in cli("fit", "--run_dir", "paused").err
     assert_same_run("through", "paused")
-    assert "test/" in cli("test", "--run_dir", "through").out
+    tested = cli("test", "--run_dir", "through")
+    assert "test/" in tested.out
+    assert "not the run's" not in tested.err
     cli("export", "--run_dir", "through", "--out", "exported.zip")
     assert Path("exported.zip").exists()
     cli("report", "through", "--out", "page.html")

@@ -13,7 +13,7 @@ import yaml
 from lightning.pytorch import Trainer
 from PIL import Image
 from sb3_contrib import MaskablePPO
-from support import TWO_RANKS, assert_same_run, checkpoint_of, rows_of, same_weights, spawn
+from support import TWO_RANKS, assert_same_run, checkpoint_of, latest_result, rows_of, same_weights, spawn
 
 from selftaught.blockblast import Afterstate, Convolutional
 from selftaught.datamodules import Rollouts
@@ -40,7 +40,7 @@ def evaluate_often(isolated):
 
 def scored(cli, run_dir, *flags):
     cli("test", "--run_dir", run_dir, *flags)
-    return json.loads(Path(run_dir, "test.json").read_text())
+    return latest_result(run_dir)
 
 
 def toy(name, **settings):

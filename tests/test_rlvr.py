@@ -10,7 +10,7 @@ import pytest
 import torch
 import yaml
 from lightning.pytorch import Trainer
-from support import TWO_RANKS, assert_same_run, checkpoint_of, rows_of, same_weights, spawn
+from support import TWO_RANKS, assert_same_run, checkpoint_of, latest_result, rows_of, same_weights, spawn
 from tiny_models import BODIES, PROBLEMS, taught, untrained, write_records
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -67,7 +67,7 @@ def answers(run_dir):
 
 def scores(cli, run_dir, *flags):
     cli("test", "--run_dir", run_dir, *flags)
-    return json.loads(Path(run_dir, "test.json").read_text())
+    return latest_result(run_dir)
 
 
 @pytest.mark.quick
@@ -293,7 +293,7 @@ def test_a_mistake_is_one_message(cli, fit, flags, message):
 def test_changed_examples_are_refused_on_resume(cli, fit):
     cli(*fit, "--run_dir", "a", "--trainer.max_steps", 1)
     write_records(Path("problems.jsonl"), [each | {"examples": each["tests"]} for each in PROBLEMS])
-    assert "not those that the run began with" in cli(*fit, "--run_dir", "a", status=2).err
+    assert "changed since the checkpoint: the tasks in problems.jsonl" in cli(*fit, "--run_dir", "a", status=2).err
 
 
 def test_a_plain_trainer_fits_the_pair(fit, model):

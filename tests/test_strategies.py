@@ -15,6 +15,7 @@ from support import (
     STRATEGIES,
     assert_same_run,
     checkpoint_of,
+    latest_result,
     rows_of,
     same_weights,
     spawn,
@@ -87,7 +88,7 @@ def test_two_ranks_update_as_one_process_would_and_resume_exactly(cli, request, 
 
 
 def scores(run_dir):
-    return json.loads(Path(run_dir, "test.json").read_text())
+    return latest_result(run_dir)
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "zero3"])

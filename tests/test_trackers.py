@@ -136,3 +136,9 @@ def test_a_later_run_of_the_same_process_stays_in_its_own_folder(cli, monkeypatc
         monkeypatch.chdir(folder)
         cli("fit", "--config", "cartpole", *TRACKED, "--trainer.max_steps", 1)
         assert [each.run_id for each in logged("run")] == [Path("run/wandb/id").read_text().strip()]
+
+
+def test_a_users_datamodule_may_have_a_position_of_its_own(cli):
+    Path("walk.yaml").write_text("model: {class_path: support.Regressor}\ndata: {class_path: support.Walk}")
+    cli("fit", "--config", "walk.yaml", *TRACKED, "--trainer.max_steps", 2, "--trainer.log_every_n_steps", 1)
+    assert sum("train/loss" in row for row in history()) == 2

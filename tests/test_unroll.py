@@ -180,7 +180,7 @@ def test_a_timed_run_reports_a_speedup_and_refuses_to_resume_on_other_programs(c
     assert results["test/speedup"] == results["test/speedup/p2"] > 1.005
     assert results["test/speedup"] >= max(results["test/speedup_before"], results["test/speedup_after"])
     Path("set/train/p0.c").write_text(HEAD + HASH + main("hash(size)"))
-    assert "tasks have changed" in cli("fit", "--run_dir", "run", status=2).err
+    assert "changed since the checkpoint: the training tasks" in cli("fit", "--run_dir", "run", status=2).err
 
 
 @needs("qemu-aarch64", "aarch64-linux-gnu-ld")

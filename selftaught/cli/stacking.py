@@ -44,7 +44,13 @@ def _flag(name: str, value: str, classes: dict[str, str]) -> str:
     key = name.removeprefix("--").replace(".init_args", "")
     if _takes_text(key, value, classes):  # as a flag, `f(x): # y` would be read as YAML
         return "--config=" + yaml.safe_dump(_nested(key, value), default_style='"')
-    meant = load_settings(value, name) if key in classes or re.match(r"\s*[\[{]|[\w.]+:\s", value) else value
+    meant = value
+    try:
+        if key in classes or re.match(r"\s*[\[{]|[\w.]+:\s", value):
+            meant = load_settings(value, name)
+    except UserError as error:  # what is no YAML at all may be text, as `{run_dir}/store` is
+        if key in classes or not isinstance(error.__cause__, yaml.YAMLError):
+            raise
     if key.removeprefix("trainer.") in _ADDITIVE and value.lower() not in ("true", "false", "null"):
         return f"{name}+={value}"
     if (key in classes or key in _PARTS) and _is_new_class(key, meant, classes):

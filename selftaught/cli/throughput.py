@@ -83,6 +83,7 @@ def _time(command: list[str], overrides: dict[str, Any], seconds: float) -> Tria
 
     watch = {"class_path": f"{stopwatch.__name__}.Stopwatch", "init_args": {"seconds": seconds}}
     quiet = {"trainer.logger": False, "trainer.limit_val_batches": 0, "checkpoint.every_n_train_steps": 10**9}
+    quiet["trainer.num_sanity_val_steps"] = 0
     with tempfile.TemporaryDirectory() as scratch:
         flags = [*command, *_as_flags(overrides | quiet | {"trainer.callbacks": watch, "run_dir": scratch})]
         flags = [flag.replace("{run_dir}", scratch) for flag in flags]
