@@ -88,19 +88,18 @@ class Branching(Callback):
         retuned = branch_loop.retune(trainer, checkpoint, branch, before)
         changes = branch.changes | ({} if branch.alters("model") else retuned)  # as when a script's code has changed
         if trainer.is_global_zero:
-            branches.save(self._record | {"changes": changes}, self._run_dir)
-            skipping = f"\n  steps {branches.described(self._skips)} are skipped" if self._skips else ""
-            if not branch.parent:
-                log.warning("The parent's settings are unknown. Keep its seed, sampler, environments and batch size.")
-            log.warning(
-                "%s branches from %s at step %d%s",
-                *(self._run_dir, self._record.get("parent") or self._record.get("checkpoint"), step),
-                f":{lines}"
-                if (lines := settings.listing(changes) + skipping)
-                else ", with the same settings."
-                if branch.parent
-                else ".",
-            )
+            self._announce(branch, changes)
+
+    def _announce(self, branch: Branch, changes: dict[str, tuple[Any, Any]]) -> None:
+        branches.save(self._record | {"changes": changes}, self._run_dir)
+        lines = settings.listing(changes)
+        if self._skips:
+            lines += f"\n  steps {branches.described(self._skips)} are skipped"
+        if not branch.parent:
+            lines += "\n  the parent's settings are unknown, so keep its seed, sampler, environments and batch size"
+        parent = self._record.get("parent") or self._record.get("checkpoint")
+        ending = f":{lines}" if lines else ", with the same settings."
+        log.warning("%s branches from %s at step %d%s", self._run_dir, parent, self._record["step"], ending)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for logger in trainer.loggers if self._record else ():

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, Timer
 
 from selftaught.errors import SaveError, UserError
-from selftaught.run import branch_loop, checkpoints, loop
+from selftaught.run import checkpoints, loop
 from selftaught.run.directory import METRICS, Directory
 from selftaught.run.metrics_file import MetricsFile, Row
 from selftaught.run.protocols import HasMilestones
@@ -100,7 +100,7 @@ class Checkpointer(Checkpoint):
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         if self._starting:
             self._starting = False
-            branch_loop.realign(trainer)
+            loop.realign(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         if not loop.finished(trainer):
@@ -179,5 +179,5 @@ def _try_state(trainer: Trainer) -> None:
     """Before any time is spent. A user's hook may need a step to have run, and the first save then checks."""
     checkpoint: dict[str, Any] = {}
     with suppress(AttributeError, LookupError, TypeError, ArithmeticError, RuntimeError, AssertionError):
-        checkpoint = branch_loop.state_of(trainer)
+        checkpoint = loop.state_of(trainer)
     require_storable(checkpoint)

@@ -346,8 +346,12 @@ def test_a_users_scheduler_follows_the_new_rate_and_an_early_stop_is_not_inherit
 @pytest.mark.quick
 def test_a_rate_or_an_optimiser_that_changes_in_the_code_alone_applies(caplog):
     def module(kind, lr):
-        made = Regressor()
-        made.configure_optimizers = lambda: kind(made.parameters(), lr)
+        class Own(kind):
+            def __init__(self, *args):
+                super().__init__(*args)
+
+        Own.__name__, made = kind.__name__, Regressor()
+        made.configure_optimizers = lambda: Own(made.parameters(), torch.tensor(lr))
         made.on_train_batch_start = lambda *_: (
             made.optimizers().param_groups[0].update(lr=made.optimizers().param_groups[0]["lr"] / 2)
         )

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -18,6 +19,7 @@ from selftaught.run.branches import Branch
 
 log = logging.getLogger(__name__)
 Tuning = dict[str, Any]
+_USUAL = {"lr", "weight_decay", "betas", "eps", "momentum"}  # which a subclass may take as **kwargs
 _PLATEAU_STATE = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 
 
@@ -38,10 +40,10 @@ def tuning_of(trainer: Trainer) -> list[Tuning]:
     """Each optimiser's class and its groups' arguments. Other entries may be state, as where it finds its own rate."""
     found = []
     for optimizer in map(_unwrapped, trainer.optimizers):
-        arguments = inspect.signature(type(optimizer)).parameters.keys() - {"params"}
+        arguments = inspect.signature(type(optimizer)).parameters.keys() - {"params"} | _USUAL
         groups = [
             {
-                key: describe(value)
+                key: describe(value.tolist() if torch.is_tensor(value) else value)
                 for key, value in group.items()
                 if key in arguments or key.endswith(("_lr", "_momentum"))
             }
@@ -128,14 +130,3 @@ def skip(trainer: Trainer, ranges: list[list[int]]) -> Callable[[], None]:
 
     vars(optimization)["run"] = run
     return lambda: delattr(optimization, "run")
-
-
-def state_of(trainer: Trainer) -> dict[str, Any]:
-    """What a checkpoint would hold now. Every rank must ask."""
-    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-
-
-def realign(trainer: Trainer) -> None:
-    """Lightning guesses from the validation interval whether a restored step was counted, and errs if that changed."""
-    if trainer.lightning_module.automatic_optimization:
-        trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step

@@ -1,7 +1,7 @@
 """Where the Trainer stands in its loop, and agreement among ranks.
 
-Beside the strategies and the monitors, only this file touches Lightning's private state. tests/test_loop.py fails when
-that changes.
+Beside the strategies, the monitors and `branch_loop`, only this file touches Lightning's private state.
+tests/test_loop.py fails when that changes.
 """
 
 from collections.abc import Iterator, Mapping
@@ -208,3 +208,14 @@ def gather_objects(trainer: Trainer, value: Any) -> list[Any]:
     if trainer.world_size > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def state_of(trainer: Trainer) -> dict[str, Any]:
+    """What a checkpoint would hold now. Every rank must ask."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+
+def realign(trainer: Trainer) -> None:
+    """Lightning guesses from the validation interval whether a restored step was counted, and errs if that changed."""
+    if trainer.lightning_module.automatic_optimization:
+        trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
