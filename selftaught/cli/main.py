@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import importlib
 import logging
 import os
@@ -117,12 +118,26 @@ def _dispatch(arguments: list[str]) -> None:
         if command == "fit":
             _postpone(signal.SIGUSR1)
         end_with_first_rank()
-        from selftaught.cli.commands import run  # torch takes seconds to import
-
+        with _lasting():
+            from selftaught.cli.commands import run  # torch takes seconds to import
         run(command, arguments[1:])
     else:
         hint = did_you_mean(command, COMMANDS) or f"The commands are {', '.join(COMMANDS)}."
         raise UserError(f"There is no command {command!r}. {hint}")
+
+
+@contextlib.contextmanager
+def _lasting() -> Iterator[None]:
+    """Modules last for good, so the collector need walk them neither as they load, nor later, nor at the exit."""
+    if "torch" in sys.modules or not gc.isenabled():  # a caller's objects are not ours to keep
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _postpone(number: signal.Signals) -> None:
