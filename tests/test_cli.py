@@ -186,3 +186,10 @@ def test_the_mps_overlay_asks_for_mps(cli, fit):
     available = torch.backends.mps.is_available()
     result = cli(*fit, "--config", "mps", "--trainer.max_steps", 1, status=0 if available else 2)
     assert ("Paused" if available else "MPS") in result.err
+
+
+def test_a_run_may_log_no_step(cli, fit):
+    cli(*fit, "--run_dir", "run", "--trainer.log_every_n_steps", 0, "--trainer.max_steps", 2)
+    cli("fit", "--run_dir", "run", "--trainer.max_steps", 4)
+    assert checkpoint_of("run")["global_step"] == 4
+    assert not any(row.get("train/loss") for row in rows_of("run"))

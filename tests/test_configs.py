@@ -227,7 +227,7 @@ def test_other_forms_of_time(text, time):
     [
         ("val_check_interval", [0, 0.0, -1, 1.5, float("nan"), "00:00:00:00", "30:00", {"hour": 1}]),
         ("max_time", ["12:00", "2h", "-1:00:00:00", {"hours": -1}, {"days": 10**10}]),
-        ("log_every_n_steps", [0, -1]),
+        ("log_every_n_steps", [-1]),
         ("check_val_every_n_epoch", [0]),
         ("limit_train_batches", [0, -1]),
         ("limit_val_batches", [-1, float("inf")]),

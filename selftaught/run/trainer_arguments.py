@@ -13,8 +13,8 @@ _COUNT_OR_SHARE = (
     *("limit_predict_batches", "overfit_batches"),
 )
 _LEAST = {
-    1: ("accumulate_grad_batches", "check_val_every_n_epoch", "log_every_n_steps", "num_nodes"),
-    0: ("gradient_clip_val", "reload_dataloaders_every_n_epochs", "fast_dev_run"),
+    1: ("accumulate_grad_batches", "check_val_every_n_epoch", "num_nodes"),
+    0: ("gradient_clip_val", "log_every_n_steps", "reload_dataloaders_every_n_epochs", "fast_dev_run"),
     -1: ("max_steps", "max_epochs", "num_sanity_val_steps"),
 }
 _LIGHTNINGS_TIME = re.compile(r"\d{1,6}:\d\d:\d\d:\d\d")
