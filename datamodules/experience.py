@@ -234,12 +234,9 @@ class Experience(Recorded, LightningDataModule, ABC):
             self._note("With another seed, the data is shuffled anew.")
         else:
             self.seed = state_dict["seed"]
-        self.cursor, self._carried = (
-            cursor * accumulated // self._was("trainer.accumulate_grad_batches", accumulated),
-            0,
-        )
+        self.cursor = cursor * accumulated // self._was("trainer.accumulate_grad_batches", accumulated)
         sizes = (self._was(f"data.{name}", getattr(self, name)) for name in self._BATCH_SIZES)
-        self._carried = state_dict.get("carried", 0) + cursor * len(ranks) * math.prod(sizes) - self._handed_out
+        self._carried += state_dict.get("carried", 0) + cursor * len(ranks) * math.prod(sizes) - self._handed_out
         self.load_shared_state(state_dict["shared"])
         before, now = state_dict.get("inputs", {}), self.input_digests() if trainer.state.fn == "fit" else {}
         if changed := self._changed_inputs(state_dict["shared"]) or [

@@ -58,7 +58,6 @@ class MetricsFile(Logger):
         self._columns = ["step"]
         self._last_row_offset = 0
         self._open = False
-        self._at_start: dict[str, float] = {}
 
     @property
     def name(self) -> str:
@@ -92,14 +91,9 @@ class MetricsFile(Logger):
             log.warning("%s is missing or empty, so a new one begins at step %s.", self.path, last_row["step"])
         self._rewrite(names | last_row.keys(), rows)
         self._open = True
-        at_start, self._at_start = self._at_start, {}
-        if not last_row:
-            self.log_metrics(at_start, -1)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        if not self._open and step == -1:  # measured before training began
-            self._at_start.update(metrics)
         if not self._open or not metrics:
             return
         # Lightning counts from 0; a row carries the number of steps done, as a checkpoint's name does.
