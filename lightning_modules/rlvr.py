@@ -5,35 +5,31 @@ and not a second pass's; a critic is a head on the policy and not a second model
 advantage are left out of a step, unless an entropy, KL or value term could learn from them.
 """
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from selftaught.errors import require_at_least, require_betas, require_fraction
-from selftaught.files import hub
-from selftaught.files.storage import new_folder
 from selftaught.lightning_modules.base import Learner
+from selftaught.lightning_modules.causal_learner import CausalLearner
 from selftaught.reasoning.policy import advantages
 from selftaught.reasoning.policy.advantages import Rewarded
 from selftaught.reasoning.policy.generation import Batched, Completion, Generator, Request
-from selftaught.reasoning.policy.model import Lora, Policy
+from selftaught.reasoning.policy.model import Lora
 from selftaught.reasoning.policy.objective import AnswerBatch, Group, Objective
 from selftaught.reasoning.policy.protocols import AnswerSource
-from selftaught.run import branches, loop
-from selftaught.strategies import shards
-from selftaught.strategies.base import in_step, splits_layers
+from selftaught.run import loop
+from selftaught.strategies.base import in_step
 
 _ESTIMATORS = {"reinforce++": advantages.task_relative, "grpo": advantages.grpo, "rloo": advantages.rloo}
 _IDLE = Group([1], [[1]], torch.zeros(1), torch.zeros(1), torch.zeros(1))
 
 
-class RLVR(Learner):
+class RLVR(CausalLearner):
     """A language model that learns from the rewards of its own answers. Clip gradients with the Trainer.
 
     Args:
@@ -66,7 +62,6 @@ class RLVR(Learner):
     PATHS = (*Learner.PATHS, "name")
 
     source: AnswerSource
-    policy: Policy
 
     def __init__(
         self,
@@ -108,13 +103,8 @@ class RLVR(Learner):
         self.gradient_checkpointing = gradient_checkpointing
         self.share_prefixes = share_prefixes
         self.generator = generator or Batched()
-        self.reference: Policy | None = None
+        self.reference = None
         self._step_is_empty = False
-
-    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """The logits of the token after each of `input_ids`, [rows, length]. `policy.tokenizer` makes those."""
-        self._require_built()
-        return self.policy.model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
 
     def training_step(self, batch: AnswerBatch, batch_idx: int) -> Tensor:
         trainer = self.trainer
@@ -196,56 +186,3 @@ class RLVR(Learner):
                 values[place] = self.policy([(rollout[place].prompt, answers)], temperature).values.cpu().numpy()
         parts = loop.gather_objects(self.trainer, values)
         return [parts[place % ranks][place] for place in range(len(rollout))]
-
-    def download(self) -> None:
-        hub.download(self.name, self.revision)
-        hub.from_pretrained("AutoTokenizer", self.name, revision=self.revision)
-
-    def export(self, folder: str | Path) -> None:
-        """Write a new folder that `transformers` loads, with any adapters merged and without the critic."""
-        shards.require_whole(self)
-        with new_folder(Path(folder)) as staging:
-            self.policy.save(staging)
-
-    def layers_to_shard(self) -> list[nn.Module]:
-        return shards.layers_of(self)
-
-    def _build(self, saved: dict[str, Any] | None) -> None:
-        options = (self.estimator == "ppo", self.gradient_checkpointing, self.share_prefixes)
-        self.policy = Policy(self.name, self.revision, self.lora, *options)
-        self.policy.compiles = self.compiles
-        if splits_layers(self._trainer):
-            self.policy.follow(self.trainer.strategy.broadcast(self.policy.shares_prefixes))
-
-    def _essentials(self) -> dict[str, Any]:
-        return {"architecture": type(self.policy.model).__name__}
-
-    def _pretrained_files(self) -> dict[str, Any]:
-        tokenizer = self.policy.tokenizer
-        own = {"vocabulary": tokenizer.get_vocab(), "chat_template": tokenizer.chat_template}
-        return super()._pretrained_files() | own
-
-    def _starting_weights(self, path: Path) -> dict[str, Tensor]:
-        stored = super()._starting_weights(path).items()
-        own = {name.removeprefix("policy."): value for name, value in stored if name.startswith("policy.")}
-        others = {name: value for name, value in self.state_dict().items() if not name.startswith("policy.")}
-        return others | {f"policy.{name}": value for name, value in self.policy.renamed(own).items()}
-
-    def configure_model(self) -> None:
-        if self._trainer is None and not self._built:  # this network depends on no DataModule
-            self._build(None)
-        super().configure_model()
-        # Without its adapters, a model is its own starting point.
-        if self.objective.kl_coefficient and self.reference is None and (self.lora is None or self.init_from):
-            self.reference = copy.deepcopy(self.policy).requires_grad_(False)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.configure_model()
-        if (branch := branches.at(self._trainer, checkpoint)) and branch.alters("model.kl_coefficient"):
-            # A reference that the parent lacked is the pretrained model, which this one holds by now.
-            own, stored = self.state_dict(), checkpoint["state_dict"]
-            added = {name: value for name, value in own.items() if name.startswith("reference.") and not self.init_from}
-            checkpoint["state_dict"] = added | {
-                k: v for k, v in stored.items() if k in own or not k.startswith("reference.")
-            }
-        super().on_load_checkpoint(checkpoint)

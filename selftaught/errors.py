@@ -21,6 +21,13 @@ class UserError(ValueError):
     """A mistake in a setting or an input file. The message names the cause and the remedy."""
 
 
+class InterruptionError(UserError):
+    """Something that the run depends on has failed between two steps, and the run is saved before it stops.
+
+    Every rank must raise it, with the DataModule's state as it was after the last step.
+    """
+
+
 class DivergenceError(RuntimeError):
     """Training produced a non-finite loss or weight."""
 

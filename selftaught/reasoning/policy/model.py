@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from selftaught.errors import UserError, explained, require_at_least
 from selftaught.files.hub import from_pretrained
@@ -17,8 +16,9 @@ from selftaught.machine import cpu
 from selftaught.machine.compiling import caller
 from selftaught.reasoning.policy import forest
 from selftaught.reasoning.policy.decoding import Decoding, RowDecoding, TreeDecoding, padded
+from selftaught.reasoning.policy.log_probs import log_probs_of
 
-_CHUNK_ELEMENTS = 2**22
+Messages = list[dict[str, Any]]
 
 
 @dataclass
@@ -129,6 +129,17 @@ class Policy(nn.Module):
             text = text.rstrip().removesuffix("<think>")
         return self.tokenizer.encode(text + opening, add_special_tokens=False, verbose=False)
 
+    def encode_prompt(self, prompt: str | Messages) -> list[int]:
+        """A string is continued as it is. Messages go through the chat template; an assistant's last is continued."""
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt, verbose=False)
+        if self.tokenizer.chat_template is None:
+            raise UserError("The model has no chat template, so it takes no messages. Give the prompts as strings.")
+        goes_on = prompt[-1]["role"] == "assistant"
+        options = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on}
+        text = self.tokenizer.apply_chat_template(prompt, tokenize=False, **options)
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
     def decode(self, tokens: Sequence[int], after: Sequence[int] = ()) -> str:
         """The text of `tokens`. Some tokenizers drop a leading space unless they see what comes before it."""
         if before := list(after[-4:]):
@@ -141,7 +152,11 @@ class Policy(nn.Module):
         return (TreeDecoding if self.shares_prefixes else RowDecoding)(self.model, prompts)
 
     def forward(
-        self, groups: Sequence[tuple[list[int], list[list[int]]]], temperature: float, entropy: bool = False
+        self,
+        groups: Sequence[tuple[list[int], list[list[int]]]],
+        temperature: float,
+        entropy: bool = False,
+        top_p: float = 1.0,
     ) -> Scores:
         """Score each prompt's answers under the distribution that sampling at `temperature` draws from."""
         self._drop_nothing()
@@ -169,7 +184,7 @@ class Policy(nn.Module):
         logits = caller(compiles, True)(self.model, **inputs).logits.flatten(0, 1)
         hidden = vars(self.model.get_output_embeddings()).pop("last_input", None)
         index = index.to(device)
-        log_probs, entropies = _log_probs(logits, index, targets.to(device), temperature, entropy)
+        log_probs, entropies = log_probs_of(logits, index, targets.to(device), temperature, entropy, top_p)
         values = None if self.critic is None else self.critic(hidden.flatten(0, 1)).float()[index, 0]
         return Scores(log_probs, entropies, values)
 
@@ -231,27 +246,3 @@ def _add_adapters(model: Any, lora: Lora) -> None:
 
 def _keep_input(layer: Any, inputs: tuple[Tensor, ...]) -> None:
     layer.last_input = inputs[0]
-
-
-def _log_probs(
-    logits: Tensor, index: Tensor, targets: Tensor, temperature: float, entropy: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Of `targets` under rows `index`. In chunks that are recomputed, since copies of the logits would fill memory."""
-
-    def summarise(chunk: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
-        log_probs = (chunk.float() / temperature).log_softmax(-1)
-        columns = [log_probs[rows, tokens]]
-        if entropy:
-            columns.append(-(log_probs.exp() * log_probs).sum(-1)[rows])
-        return torch.stack(columns)
-
-    size = max(1, _CHUNK_ELEMENTS // logits.shape[1])
-    chunks = logits.split(size)
-    order = index.argsort(stable=True)
-    owned = order.split(torch.bincount(index // size, minlength=len(chunks)).tolist())
-    parts = [
-        checkpoint(summarise, chunk, index[own] % size, targets[own], use_reentrant=False, preserve_rng_state=False)
-        for chunk, own in zip(chunks, owned, strict=True)
-    ]
-    columns = torch.cat(parts, dim=1)[:, order.argsort()]
-    return columns[0], columns[1] if entropy else None

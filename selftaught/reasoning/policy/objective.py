@@ -27,6 +27,12 @@ class AnswerBatch(NamedTuple):
     step_tokens: int
     """Answer tokens in the whole optimiser step, over all its batches and ranks."""
     temperature: float
+    top_p: float = 1.0
+    step_answers: int = 0
+    """Answers in the whole optimiser step."""
+    max_new_tokens: int = 0
+    fresh: bool = False
+    """Whether the weights are still those that sampled these answers."""
 
 
 @dataclass

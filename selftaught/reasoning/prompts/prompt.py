@@ -1,0 +1,12 @@
+"""A prompt as the user gave it."""
+
+from typing import Any, NamedTuple
+
+
+class Prompt(NamedTuple):
+    id: str
+    """Distinct within its set."""
+    prompt: str | list[dict[str, Any]]
+    """Text to continue, or messages."""
+    columns: dict[str, Any]
+    """The record's other fields, which the rewards are given."""
