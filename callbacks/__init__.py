@@ -1,5 +1,6 @@
 """Callbacks. Those about episodes need a DataModule that plays them; the rest work on any LightningModule."""
 
+from selftaught.callbacks.best_checkpoint import BestCheckpoint
 from selftaught.callbacks.divergence import DivergenceGuard
 from selftaught.callbacks.episode_gif import EpisodeGif
 from selftaught.callbacks.evaluation import Evaluation
@@ -10,6 +11,7 @@ from selftaught.callbacks.throughput import Throughput
 from selftaught.callbacks.tracking import Tracking
 
 __all__ = [
+    "BestCheckpoint",
     "DivergenceGuard",
     "EpisodeGif",
     "Evaluation",
