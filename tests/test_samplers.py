@@ -226,7 +226,8 @@ def test_fixed_refuses_at_the_start(arguments, message):
 
 
 def test_the_language_package_exports_the_same_classes():
-    assert all(getattr(language, name) is getattr(sampling, name) for name in set(sampling.__all__) - {"Fixed"})
+    names = set(sampling.__all__) - {"Fixed", "Learnability"}
+    assert all(getattr(language, name) is getattr(sampling, name) for name in names)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@
 
 from selftaught.sampling.base import Sampler
 from selftaught.sampling.curiosity import Curiosity
+from selftaught.sampling.learnability import Learnability
 from selftaught.sampling.learning_progress import LearningProgress
 from selftaught.sampling.static import Fixed, Proportional, Uniform
 
-__all__ = ["Curiosity", "Fixed", "LearningProgress", "Proportional", "Sampler", "Uniform"]
+__all__ = ["Curiosity", "Fixed", "Learnability", "LearningProgress", "Proportional", "Sampler", "Uniform"]

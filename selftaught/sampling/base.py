@@ -12,6 +12,7 @@ import numpy as np
 
 from selftaught.errors import UserError
 from selftaught.files.class_paths import Recorded
+from selftaught.sampling.columns import FEW, Matched, stored, stored_names
 
 MASTERY_LOSS = 1.3
 MAX_LEVEL = 6
@@ -30,6 +31,17 @@ class Topic(NamedTuple):
     def tokens(self) -> int:
         """`size`, as a library's samplers call it."""
         return self.size
+
+
+class Draws(NamedTuple):
+    """What came of some draws, each of which was attempted once or more."""
+
+    topics: np.ndarray
+    """[draws]"""
+    rewards: Sequence[np.ndarray]
+    """For each draw, its attempts' rewards."""
+    costs: np.ndarray
+    """[draws] What all of a draw's attempts took, in any one unit."""
 
 
 class Sampler(Recorded, ABC):
@@ -86,6 +98,11 @@ class Sampler(Recorded, ABC):
         before = self.losses[drawn]
         self.losses[drawn] = np.where(np.isnan(before), means, _LOSS_MEMORY * before + (1 - _LOSS_MEMORY) * means)
 
+    def observe_draws(self, draws: Draws) -> None:
+        """Hear rewards with the draw that each belongs to, and its cost. This passes each attempt on as a row."""
+        attempts = np.array([len(each) for each in draws.rewards], np.int64)
+        self.observe(np.repeat(draws.topics, attempts), np.concatenate([[], *draws.rewards]))
+
     def probe_rows_wanted(self) -> int:
         """Held-out rows of each topic to score before the next draw; 0 for no probe."""
         return 0
@@ -104,12 +121,16 @@ class Sampler(Recorded, ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and primitives, with topics by name so that their number can grow."""
+        if len(self.topics) > FEW:
+            names = stored_names(names_of(self))
+            return {"steps": self.steps, "names": names, "rows": stored(self.rows), "losses": stored(self.losses)}
         return {"steps": self.steps, "rows": self.by_name(self.rows), "losses": self.by_name(self.losses)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps = state["steps"]
-        self.rows = self.in_order(state["rows"], 0)
-        self.losses = self.in_order(state["losses"], np.nan)
+        ordered: Any = self.in_order if isinstance(state["rows"], dict) else Matched(state["names"], names_of(self))
+        self.rows = ordered(state["rows"], 0)
+        self.losses = ordered(state["losses"], np.nan)
 
     def by_name(self, values: np.ndarray) -> dict[str, Any]:
         return {topic.name: value for topic, value in zip(self.topics, values.tolist(), strict=True)}
@@ -119,6 +140,10 @@ class Sampler(Recorded, ABC):
 
 
 # These are functions, so that no subclass's own names can clash with them.
+
+
+def names_of(sampler: Sampler) -> list[str]:
+    return [topic.name for topic in sampler.topics]
 
 
 def overrides(sampler: Sampler, method: str) -> bool:

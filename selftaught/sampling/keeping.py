@@ -7,7 +7,8 @@ import pickle
 from typing import Any
 
 from selftaught.errors import UserError, listed
-from selftaught.sampling.base import Sampler
+from selftaught.sampling.base import Sampler, names_of
+from selftaught.sampling.columns import FEW
 from selftaught.sampling.packing import Unpackable, pack, unpack
 
 _OWN = "sampler_attributes"
@@ -57,7 +58,7 @@ class Keeper:
         if not self._saves_itself:
             changed = [name for name, digest in unkept.items() if digest is None or digest != self._at_start.get(name)]
             self._report(changed, "cannot be saved as tensors and primitives")
-        own = {"topics": [topic.name for topic in self._sampler.topics], "kept": kept, "unkept": unkept}
+        own = {"topics": _identity(self._sampler), "kept": kept, "unkept": unkept}
         try:
             return {"sampler": pack(state), _OWN: own}
         except Unpackable as error:
@@ -68,7 +69,7 @@ class Keeper:
 
     def load(self, shared: dict[str, Any]) -> None:
         sampler, own = self._sampler, shared.get(_OWN)
-        same_topics = own is not None and own["topics"] == [topic.name for topic in sampler.topics]
+        same_topics = own is not None and own["topics"] in (_identity(sampler), names_of(sampler))
         if own is not None and same_topics:
             for name, value in own["kept"].items():
                 setattr(sampler, name, unpack(value))
@@ -108,6 +109,12 @@ class Keeper:
                 "Keep it in the sampler's state_dict and load_state_dict.",
                 *(self._name, listed(new), fate),
             )
+
+
+def _identity(sampler: Sampler) -> list[str] | str:
+    """What tells its topics from others."""
+    names = names_of(sampler)
+    return names if len(names) <= FEW else hashlib.sha256(ascii(names).encode()).hexdigest()
 
 
 def _keeps_state(setting: str) -> bool:

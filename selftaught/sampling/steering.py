@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from selftaught.errors import UserError, listed
-from selftaught.sampling.base import Sampler, Signal, Topic, checked_weights, overrides, shares, systematic_draw
+from selftaught.sampling.base import Draws, Sampler, Signal, Topic, checked_weights, overrides, shares, systematic_draw
 from selftaught.sampling.keeping import Keeper
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,11 @@ class Steering:
             return self.sampler.probe_rows_wanted()
         return -(-self.sampler.probe_tokens_wanted() // self.sampler.context)
 
+    def weights(self, step: int) -> np.ndarray:
+        """For a DataModule that draws by itself."""
+        self.sampler.upcoming_step, self._has_drawn = step, True
+        return checked_weights(self.sampler)
+
     def draw(self, rows: int, rng: np.random.Generator, step: int) -> tuple[np.ndarray, np.ndarray]:
         """Each row's topic, and the weights that they were drawn by."""
         sampler = self.sampler
@@ -69,6 +74,11 @@ class Steering:
             topics, results = topics[finite], results[finite]
         self._heard = self._heard or bool(len(topics))
         self.sampler.observe(topics, results)
+
+    def observe_draws(self, draws: Draws) -> None:
+        """Draws that may each have several rewards. Their DataModule has refused any that is not finite."""
+        self._heard = self._heard or any(map(len, draws.rewards))
+        self.sampler.observe_draws(draws)
 
     def require_heard(self, remedy: str) -> None:
         """Call it before each step. A run that has diverged has by then been stopped for that."""
@@ -106,10 +116,14 @@ class Steering:
             **{f"topic_{kind}/{name}": loss for name, loss in losses.items() if math.isfinite(loss)},
         }
 
-    def table(self) -> list[list[Any]]:
-        """Each topic's name, share and running result."""
-        sampler = self.sampler
-        rows = zip(sampler.topics, shares(checked_weights(sampler)).tolist(), sampler.losses.tolist(), strict=True)
+    def table(self, most: int | None = None) -> list[list[Any]]:
+        """Each topic's name, share and running result, or those of the `most` with the largest shares."""
+        sampler, weights = self.sampler, shares(checked_weights(self.sampler))
+        shown = np.arange(len(weights))
+        if most is not None and len(weights) > most:
+            shown = np.lexsort((-sampler.rows, -weights))[:most]
+        topics = [sampler.topics[each] for each in shown]
+        rows = zip(topics, weights[shown].tolist(), sampler.losses[shown].tolist(), strict=True)
         return [[topic.name, share, loss if np.isfinite(loss) else None] for topic, share, loss in rows]
 
     def state(self) -> dict[str, Any]:
