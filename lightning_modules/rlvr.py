@@ -5,27 +5,35 @@ and not a second pass's; a critic is a head on the policy and not a second model
 advantage are left out of a step, unless an entropy, KL or value term could learn from them.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from selftaught.errors import require_at_least, require_betas, require_fraction
+from selftaught.errors import UserError, require_at_least, require_betas, require_fraction
 from selftaught.lightning_modules.base import Learner
 from selftaught.lightning_modules.causal_learner import CausalLearner
 from selftaught.reasoning.policy import advantages
 from selftaught.reasoning.policy.advantages import Rewarded
 from selftaught.reasoning.policy.generation import Batched, Completion, Generator, Request
 from selftaught.reasoning.policy.model import Lora
-from selftaught.reasoning.policy.objective import AnswerBatch, Group, Objective
+from selftaught.reasoning.policy.objective import AnswerBatch, Group, Normalization, Objective, token_weights
 from selftaught.reasoning.policy.protocols import AnswerSource
-from selftaught.run import loop
+from selftaught.reasoning.policy.schedule import Schedule, Shape
+from selftaught.run import branches, loop
 from selftaught.strategies.base import in_step
 
-_ESTIMATORS = {"reinforce++": advantages.task_relative, "grpo": advantages.grpo, "rloo": advantages.rloo}
+log = logging.getLogger(__name__)
+_ESTIMATORS = {
+    "reinforce++": advantages.task_relative,
+    "grpo": advantages.grpo,
+    "dr_grpo": advantages.dr_grpo,
+    "rloo": advantages.rloo,
+}
 _IDLE = Group([1], [[1]], torch.zeros(1), torch.zeros(1), torch.zeros(1))
 
 
@@ -37,8 +45,8 @@ class RLVR(CausalLearner):
         revision: A branch, tag or commit on the Hub.
         lora: Train adapters. Null trains every weight.
         estimator: `reinforce++` takes a baseline for each task type and role; `grpo` and `rloo` take one for each
-            task, from its samples; `ppo` learns a critic.
-        lr: AdamW's constant learning rate.
+            task, from its samples; `dr_grpo` is `grpo` without the division by their deviation; `ppo` learns a critic.
+        lr: AdamW's peak learning rate.
         weight_decay: AdamW's.
         betas: AdamW's.
         clip_low: How far below 1 a probability ratio still earns anything.
@@ -54,6 +62,11 @@ class RLVR(CausalLearner):
         generator: What samples the answers: `Batched` (the default), or a `Generator` of your own.
         init_from: A checkpoint or a run directory, whose weights start a new run.
         compile: Run the network's training passes through `torch.compile`, which needs a C++ compiler on a CPU.
+        lr_schedule: How the rate falls from `lr` as the DataModule's budget of steps or rounds is spent.
+        warmup_steps: Optimiser steps over which the rate rises to `lr`.
+        final_lr_ratio: The share of `lr` at which a `linear` or `cosine` schedule ends.
+        normalization: How a step's token losses are averaged. `dapo` takes the mean of all tokens; `grpo` the mean of
+            each answer's mean; `dr_grpo` divides their sum by the number of answers times `max_new_tokens`.
     """
 
     CHECKPOINT_KEY, BATCH, FED_BY = "rlvr", AnswerBatch, "SelfPlay"
@@ -68,7 +81,7 @@ class RLVR(CausalLearner):
         name: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
         revision: str | None = None,
         lora: Lora | None = None,
-        estimator: Literal["reinforce++", "grpo", "rloo", "ppo"] = "reinforce++",
+        estimator: Literal["reinforce++", "grpo", "dr_grpo", "rloo", "ppo"] = "reinforce++",
         lr: float = 1e-6,
         weight_decay: float = 0.0,
         betas: tuple[float, float] = (0.9, 0.999),
@@ -84,11 +97,18 @@ class RLVR(CausalLearner):
         generator: Generator | None = None,
         init_from: str | None = None,
         compile: bool = False,
+        lr_schedule: Shape = "constant",
+        warmup_steps: int = 0,
+        final_lr_ratio: float = 0.0,
+        normalization: Normalization = "dapo",
     ) -> None:
         super().__init__(lora, None, init_from, compile)
         require_at_least(0, lr=lr, weight_decay=weight_decay)
         require_fraction(gae_lambda=gae_lambda)
         require_betas(betas)
+        _require_among((*_ESTIMATORS, "ppo"), "estimator", estimator)
+        _require_among(get_args(Shape), "lr_schedule", lr_schedule)
+        _require_among(get_args(Normalization), "normalization", normalization)
         self.name = name
         self.revision = revision
         self.lora = lora
@@ -103,7 +123,10 @@ class RLVR(CausalLearner):
         self.gradient_checkpointing = gradient_checkpointing
         self.share_prefixes = share_prefixes
         self.generator = generator or Batched()
+        self.schedule = Schedule(lr_schedule, warmup_steps, final_lr_ratio)
+        self.normalization = normalization
         self.reference = None
+        self._peaks: list[float] = []
         self._step_is_empty = False
 
     def training_step(self, batch: AnswerBatch, batch_idx: int) -> Tensor:
@@ -111,23 +134,62 @@ class RLVR(CausalLearner):
         # A rank without answers still goes through the model, because the others wait for its gradients.
         groups = batch.groups or [_IDLE]
         sequences = [(group.prompt, group.answers) for group in groups]
-        reference = self._reference(sequences, batch.temperature) if self.objective.kl_coefficient else None
-        scores = self.policy(sequences, batch.temperature, entropy=self.objective.entropy_coefficient > 0)
-        weight = 1 / batch.step_tokens if batch.groups else 0.0
-        shares = {name: total * weight for name, total in self.objective(scores, groups, reference).items()}
+        reference = self._reference(sequences, batch) if self.objective.kl_coefficient else None
+        scores = self.policy(sequences, batch.temperature, self.objective.entropy_coefficient > 0, batch.top_p)
+        totals = self.objective(scores, groups, reference, token_weights(batch, self.normalization))
+        per_token = token_weights(batch, "dapo")
+        shares = {name: total if name == "loss" else total * per_token for name, total in totals.items()}
 
         self._step_is_empty = not batch.step_tokens
-        self._log_step({f"train/{name}": share for name, share in shares.items()}, add_up=True)
+        lr = self._set_rate()
+        if self._log_step({f"train/{name}": share for name, share in shares.items()}, add_up=True):
+            loop.log_row(trainer, {"train/lr": lr})
         self.source.feed_back()
         # Lightning averages over a step's batches and ranks, whose shares should add up.
         return shares["loss"] * trainer.accumulate_grad_batches * trainer.world_size
 
     @torch.no_grad()
-    def _reference(self, sequences: list[tuple[list[int], list[list[int]]]], temperature: float) -> Tensor:
+    def _reference(self, sequences: list[tuple[list[int], list[list[int]]]], batch: AnswerBatch) -> Tensor:
         if self.reference is not None:
-            return self.reference(sequences, temperature).log_probs
+            return self.reference(sequences, batch.temperature, top_p=batch.top_p).log_probs
         with self.policy.without_adapters():
-            return self.policy(sequences, temperature).log_probs
+            return self.policy(sequences, batch.temperature, top_p=batch.top_p).log_probs
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit":
+            self._require_top_p(getattr(self.source, "top_p", 1.0))
+
+    def _require_top_p(self, top_p: float) -> None:
+        if top_p < 1 and not self.generator.supports_top_p:
+            raise UserError(
+                f"top_p is {top_p}, and {type(self.generator).__name__} may ignore it. Set top_p to 1, or follow "
+                "`Request.top_p` in its `generate` and give the class `supports_top_p = True`."
+            )
+
+    def on_fit_start(self) -> None:
+        """A checkpoint's rates are restored later."""
+        self._peaks = [group["lr"] for group in self.trainer.optimizers[0].param_groups]
+        if self.schedule.varies and self.trainer.lr_scheduler_configs:
+            raise UserError("This module has a scheduler of its own. Leave lr_schedule and warmup_steps unset.")
+        if self.schedule.shape == "constant" and self.schedule.final_lr_ratio and self.trainer.is_global_zero:
+            log.warning("final_lr_ratio has no effect, since lr_schedule is constant.")
+
+    def _set_rate(self) -> float:
+        """A budget may be in rounds, which a scheduler's count of optimiser steps cannot follow."""
+        groups = self.trainer.optimizers[0].param_groups
+        if self.schedule.varies:
+            factor = self.schedule.factor(self.global_step, self.source.total_steps, self.source.progress)
+            for group, peak in zip(groups, self._peaks or [self.lr] * len(groups), strict=True):
+                group["lr"] = peak * factor
+        return groups[0]["lr"]
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        branch = branches.at(self._trainer, checkpoint)
+        if branch and branch.alters("model.lr_schedule", "model.warmup_steps"):  # the parent's rate may have decayed
+            for group in checkpoint["optimizer_states"][0]["param_groups"]:
+                group["lr"] = self.lr
+        super().on_load_checkpoint(checkpoint)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._step_is_empty:  # momentum and weight decay would move the weights all the same
@@ -148,15 +210,16 @@ class RLVR(CausalLearner):
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], report: Callable[[float], None]) -> list[list[Completion]]:
+        self._require_top_p(min((each.top_p for each in requests), default=1.0))
         model, token = self.policy.model, torch.tensor([[1]], device=self.device)
         with self._between_steps(model, lambda: model(input_ids=token, use_cache=False)):
             return self.generator.generate(self.policy, requests, report)
 
     @property
     def fewest_samples(self) -> int:
-        return 2 if self.estimator in ("grpo", "rloo") else 1
+        return 2 if self.estimator in ("grpo", "dr_grpo", "rloo") else 1
 
-    def estimate(self, rollout: Sequence[Rewarded], temperature: float) -> list[Group]:
+    def estimate(self, rollout: Sequence[Rewarded], temperature: float, top_p: float = 1.0) -> list[Group]:
         returns: Sequence[np.ndarray | None] = [None] * len(rollout)
         if self.estimator != "ppo":
             estimates = _ESTIMATORS[self.estimator](rollout)
@@ -186,3 +249,8 @@ class RLVR(CausalLearner):
                 values[place] = self.policy([(rollout[place].prompt, answers)], temperature).values.cpu().numpy()
         parts = loop.gather_objects(self.trainer, values)
         return [parts[place % ranks][place] for place in range(len(rollout))]
+
+
+def _require_among(choices: tuple[str, ...], name: str, value: str) -> None:
+    if value not in choices:
+        raise UserError(f"{name} is {value!r}; set it to one of {', '.join(choices)}.")

@@ -27,9 +27,10 @@ def test_reinforce_whitens_over_the_tokens_of_each_task_type():
     assert list(other) == pytest.approx([0.5**0.5, -(0.5**0.5)])
 
 
-def test_grpo_and_rloo():
+def test_grpo_dr_grpo_and_rloo():
     rollout = [group([1, -0.5, -0.5], [2, 1, 1])]
     assert list(advantages.grpo(rollout)[0]) == pytest.approx(np.array([1, 1, -0.5, -0.5]) / (0.75**0.5 + 1e-6))
+    assert list(advantages.dr_grpo(rollout)[0]) == pytest.approx([1, 1, -0.5, -0.5])
     assert list(advantages.rloo(rollout)[0]) == pytest.approx([1.5, 1.5, -0.75, -0.75])
 
 
@@ -42,7 +43,7 @@ def test_the_critics_advantages(gae_lambda, returns):
     assert list(estimate) == pytest.approx((raw - raw.mean()) / raw.std(ddof=1))
 
 
-@pytest.mark.parametrize("estimator", [advantages.task_relative, advantages.grpo, advantages.rloo])
+@pytest.mark.parametrize("estimator", [advantages.task_relative, advantages.grpo, advantages.dr_grpo, advantages.rloo])
 @pytest.mark.parametrize("rewards", [[0.1] * 3, [0.1 + 0.2, 0.3], [0.35] * 7])
 def test_equal_rewards_have_exactly_no_advantage(estimator, rewards):
     assert not estimator([group(rewards)])[0].any()

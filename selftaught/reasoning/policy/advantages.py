@@ -48,6 +48,11 @@ def grpo(rollout: Sequence[Rewarded]) -> list[np.ndarray]:
     return [each.per_token(_centred(each.rewards) / (np.std(each.rewards, ddof=1) + 1e-6)) for each in rollout]
 
 
+def dr_grpo(rollout: Sequence[Rewarded]) -> list[np.ndarray]:
+    """Without GRPO's division by the deviation, which favours tasks that are nearly always or never solved."""
+    return [each.per_token(_centred(each.rewards)) for each in rollout]
+
+
 def rloo(rollout: Sequence[Rewarded]) -> list[np.ndarray]:
     """A reward less the mean of the others in its group."""
     return [each.per_token(_centred(each.rewards) * len(each.rewards) / (len(each.rewards) - 1)) for each in rollout]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from selftaught.errors import DivergenceError, require_at_least
 from selftaught.files.class_paths import Recorded
+from selftaught.reasoning.policy.log_probs import nucleus
 from selftaught.reasoning.policy.model import Policy
 
 
@@ -24,21 +25,31 @@ class Request(NamedTuple):
     """0 always takes the likeliest token."""
     stop: tuple[str, ...]
     seed: int
+    top_p: float = 1.0
+    """Sample among the fewest likeliest tokens whose probabilities, at that temperature, add up to this."""
 
 
 class Completion(NamedTuple):
     tokens: list[int]
     """With the token that ended it."""
     log_probs: list[float]
-    """Of each token, at the request's temperature."""
+    """Of each token, at the request's temperature and within its `top_p`."""
     cut_short: bool
 
 
 class Generator(Recorded, ABC):
     """Samples from the policy's current weights. An inference engine would copy them from `policy.model` first."""
 
+    supports_top_p = False
+    """Set it in each class whose `generate` follows `Request.top_p`. Any other is refused a `top_p` below 1."""
+
     def __init__(self) -> None:
         super().__init__()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "generate" in vars(cls) and "supports_top_p" not in vars(cls):
+            cls.supports_top_p = False
 
     @abstractmethod
     def generate(
@@ -54,6 +65,8 @@ class Batched(Generator):
     Args:
         prompts: How many prompts are continued at once.
     """
+
+    supports_top_p = True
 
     prompts: int = 32
 
@@ -87,7 +100,7 @@ def _sample(policy: Policy, requests: Sequence[Request], report: Callable[[float
     decoding = policy.decoding([each.prompt for each in requests])
     while True:
         uniforms = [torch.from_numpy(draws[row.request][row.samples, len(row.tokens)]) for row in rows]
-        picks = _pick(decoding.logits, [requests[row.request].temperature for row in rows], uniforms)
+        picks = _pick(decoding.logits, [requests[row.request] for row in rows], uniforms)
         parents, children = [], []
         for parent, (row, tokens, log_probs) in enumerate(zip(rows, *picks, strict=True)):
             request, forks = requests[row.request], {}
@@ -109,12 +122,15 @@ def _sample(policy: Policy, requests: Sequence[Request], report: Callable[[float
         decoding.extend(torch.tensor(parents), torch.tensor([row.tokens[-1] for row in rows]))
 
 
-def _pick(
-    logits: Tensor, temperatures: list[float], uniforms: list[Tensor]
-) -> tuple[list[list[int]], list[list[float]]]:
+def _pick(logits: Tensor, requests: list[Request], uniforms: list[Tensor]) -> tuple[list[list[int]], list[list[float]]]:
     """For each row, a token for each of its uniform numbers. Inverting the distribution is faster than multinomial."""
+    temperatures = [each.temperature for each in requests]
     heat = torch.tensor(temperatures, device=logits.device)[:, None]
     probs = (logits.float() / heat.where(heat > 0, 1.0)).softmax(-1)
+    if any(each.top_p < 1 for each in requests):
+        top_p = torch.tensor([each.top_p if each.temperature else 1.0 for each in requests], device=logits.device)
+        probs = probs * nucleus(probs, top_p[:, None])
+        probs = probs / probs.sum(-1).where(top_p < 1, 1.0)[:, None]
     totals = probs.cumsum(-1)
     if not totals[:, -1].isfinite().all():
         raise DivergenceError("The model's logits are not finite. A new run with a lower learning rate often helps.")

@@ -1,13 +1,15 @@
 """The clipped policy loss on answer tokens."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from selftaught.errors import require_at_least, require_fraction
+from selftaught.errors import UserError, require_at_least, require_fraction
 from selftaught.reasoning.policy.model import Scores
+
+Normalization = Literal["dapo", "grpo", "dr_grpo"]
 
 
 class Group(NamedTuple):
@@ -35,6 +37,20 @@ class AnswerBatch(NamedTuple):
     """Whether the weights are still those that sampled these answers."""
 
 
+def token_weights(batch: AnswerBatch, normalization: Normalization) -> Tensor | float:
+    """What each token's loss counts for. Summed over a step's batches and ranks, they make the step's loss."""
+    if not batch.groups:
+        return 0.0
+    if normalization == "dapo":
+        return 1 / batch.step_tokens
+    if not batch.step_answers or (normalization == "dr_grpo" and not batch.max_new_tokens):
+        raise UserError(f"normalization {normalization} needs batches with step_answers and max_new_tokens. Use dapo.")
+    if normalization == "dr_grpo":
+        return 1 / (batch.step_answers * batch.max_new_tokens)
+    lengths = torch.tensor([len(answer) for group in batch.groups for answer in group.answers])
+    return (1 / (batch.step_answers * lengths)).repeat_interleave(lengths)
+
+
 @dataclass
 class Objective:
     clip_low: float
@@ -50,8 +66,10 @@ class Objective:
         require_at_least(0, clip_high=self.clip_high, kl_coefficient=self.kl_coefficient)
         require_at_least(0, entropy_coefficient=self.entropy_coefficient, value_coefficient=self.value_coefficient)
 
-    def __call__(self, scores: Scores, groups: list[Group], reference: Tensor | None) -> dict[str, Tensor]:
-        """Sums over tokens: `loss`, and its parts."""
+    def __call__(
+        self, scores: Scores, groups: list[Group], reference: Tensor | None, weights: Tensor | float = 1.0
+    ) -> dict[str, Tensor]:
+        """Sums over tokens: of the `loss` times `weights`, and of its parts as they are."""
         device = scores.log_probs.device
         advantages = torch.cat([group.advantages for group in groups]).to(device)
         log_ratio = scores.log_probs - torch.cat([group.log_probs for group in groups]).to(device)
@@ -72,4 +90,5 @@ class Objective:
             returns = torch.cat([group.returns for group in groups if group.returns is not None]).to(device)
             parts["value_loss"] = (scores.values - returns).square()
             loss = loss + self.value_coefficient * parts["value_loss"]
+        loss = loss * (weights.to(device) if isinstance(weights, Tensor) else weights)
         return {name: values.sum() for name, values in (parts | {"loss": loss}).items()}

@@ -22,13 +22,19 @@ class Reasoner(Samples, Protocol):
     def fewest_samples(self) -> int:
         """For each task, that the estimator needs."""
 
-    def estimate(self, rollout: Sequence[Rewarded], temperature: float) -> list[Group]:
+    def estimate(self, rollout: Sequence[Rewarded], temperature: float, top_p: float = 1.0) -> list[Group]:
         """Advantages for a whole rollout, without the groups that can teach nothing. All ranks call it alike."""
 
 
 class AnswerSource(Protocol):
     @property
     def has_checkpoint(self) -> bool: ...
+
+    @property
+    def total_steps(self) -> int | None: ...
+
+    @property
+    def progress(self) -> float | None: ...
 
     def feed_back(self) -> None:
         """Called once in each training step."""
