@@ -1,7 +1,9 @@
-"""Loading from Hugging Face by name or folder, with errors that a user can act on."""
+"""Loading from Hugging Face by name or folder, with errors that a user can act on, and writing a model back."""
 
+import copy
 import os
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 from selftaught.errors import UserError
@@ -34,3 +36,32 @@ def from_pretrained(auto_class: str, name: str, **options: Any) -> Any:
 def download(name: str, revision: str | None) -> None:
     """Loading fetches just the files that training will ask for. The weights keep their stored type, to save memory."""
     from_pretrained("AutoModelForCausalLM", name, revision=revision, dtype="auto")
+
+
+def commit_of(name: str, revision: str | None) -> str | None:
+    """The commit that a name on the Hub stands for now. A folder has none."""
+    from transformers.utils.hub import resolve_revision
+
+    if os.path.isdir(os.path.expanduser(name)):
+        return None
+    found = resolve_revision(name, revision)
+    return getattr(found, "resolved", found)
+
+
+def stored_dtypes(name: str, revision: str | None) -> dict[str, Any]:
+    """The type of each of a model's weights, as transformers loads them when it is asked for none."""
+    model = from_pretrained("AutoModelForCausalLM", name, revision=revision, dtype="auto", device_map="meta")
+    return {key: value.dtype for key, value in model.state_dict().items()}
+
+
+def save_model(model: Any, weights: dict[str, Any], folder: Path) -> None:
+    """`model.save_pretrained` with other weights, whose type and ties the folder's config then states."""
+    largest = max((each for each in weights.values() if each.is_floating_point()), key=lambda each: each.numel())
+    untied = any(weights.get(one) is not weights.get(other) for one, other in model.all_tied_weights_keys.items())
+    model.save_pretrained(folder, state_dict=dict(weights))
+    config = copy.deepcopy(model.config)
+    for part in filter(None, (config, *(getattr(config, name, None) for name in config.sub_configs))):
+        part.dtype = largest.dtype
+        if untied and hasattr(part, "tie_word_embeddings"):
+            part.tie_word_embeddings = False
+    config.save_pretrained(folder)

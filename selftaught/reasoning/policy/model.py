@@ -1,24 +1,27 @@
 """A Hugging Face causal model as a policy: its prompts, its log-probabilities and its values."""
 
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from selftaught.errors import UserError, explained, require_at_least
-from selftaught.files.hub import from_pretrained
+from selftaught.errors import UserError, require_at_least
+from selftaught.files import hub
 from selftaught.machine import cpu
 from selftaught.machine.compiling import caller
-from selftaught.reasoning.policy import forest
+from selftaught.reasoning.policy import adapters, chat, forest
 from selftaught.reasoning.policy.decoding import Decoding, RowDecoding, TreeDecoding, padded
 from selftaught.reasoning.policy.log_probs import log_probs_of
 
 Messages = list[dict[str, Any]]
+Weights = Mapping[str, Tensor]
 
 
 @dataclass
@@ -66,9 +69,13 @@ class Policy(nn.Module):
         share_prefixes: bool = True,
     ) -> None:
         super().__init__()
+        self.name = os.path.abspath(folder) if os.path.isdir(folder := os.path.expanduser(name)) else name
+        self.commit = revision = hub.commit_of(name, revision)
+        self.day = date.today()
+        """What a chat template takes for today."""
         # Small updates vanish in the 16-bit weights that most models are stored in; the Trainer sets the precision.
-        self.model = from_pretrained("AutoModelForCausalLM", name, revision=revision, dtype=torch.float32)
-        self.tokenizer = from_pretrained("AutoTokenizer", name, revision=revision)
+        self.model = hub.from_pretrained("AutoModelForCausalLM", name, revision=revision, dtype=torch.float32)
+        self.tokenizer = hub.from_pretrained("AutoTokenizer", name, revision=revision)
         if not self.tokenizer.encode("def f", add_special_tokens=False):
             raise UserError(f"{name} has no tokenizer. Save one beside the model with `save_pretrained`.")
         self.context: int | None = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
@@ -77,7 +84,7 @@ class Policy(nn.Module):
         self.shares_prefixes = share_prefixes and self.model.device.type != "meta" and self._try_forest()
         cpu.speed_up_linear_layers(self.model)
         if lora is not None:
-            _add_adapters(self.model, lora)
+            adapters.add(self.model, lora.rank, lora.alpha, lora.targets)
         self.critic = None
         if critic:
             self.critic = nn.Linear(self.model.get_output_embeddings().weight.shape[1], 1)
@@ -119,12 +126,12 @@ class Policy(nn.Module):
             forest.install(self.model)
         self.shares_prefixes = shares_prefixes
 
-    def encode(self, message: str, opening: str) -> list[int]:
-        """A user's message, and the beginning of the reply."""
+    def encode(self, message: str, opening: str, earlier: Sequence[dict[str, Any]] = ()) -> list[int]:
+        """A user's message after any `earlier` ones, and the beginning of the reply."""
+        turns = [*earlier, {"role": "user", "content": message}]
         if self.tokenizer.chat_template is None:
-            return self.tokenizer.encode(f"User: {message}\n\nAssistant:\n{opening}", verbose=False)
-        turns = [{"role": "user", "content": message}]
-        text = self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+            return self.tokenizer.encode(chat.transcript(turns) + opening, verbose=False)
+        text = chat.rendered(self.tokenizer, turns, self.day)
         if text.rstrip().endswith("<think>"):  # the opening decides whether the model thinks
             text = text.rstrip().removesuffix("<think>")
         return self.tokenizer.encode(text + opening, add_special_tokens=False, verbose=False)
@@ -135,9 +142,7 @@ class Policy(nn.Module):
             return self.tokenizer.encode(prompt, verbose=False)
         if self.tokenizer.chat_template is None:
             raise UserError("The model has no chat template, so it takes no messages. Give the prompts as strings.")
-        goes_on = prompt[-1]["role"] == "assistant"
-        options = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on}
-        text = self.tokenizer.apply_chat_template(prompt, tokenize=False, **options)
+        text = chat.rendered(self.tokenizer, prompt, self.day)
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def decode(self, tokens: Sequence[int], after: Sequence[int] = ()) -> str:
@@ -198,18 +203,8 @@ class Policy(nn.Module):
                     if isinstance(value, float) and ("dropout" in name or name == "layerdrop"):
                         setattr(module, name, 0.0)
 
-    @contextmanager
-    def without_adapters(self) -> Iterator[None]:
-        from peft.tuners.tuners_utils import BaseTunerLayer
-
-        layers = [module for module in self.model.modules() if isinstance(module, BaseTunerLayer)]
-        for layer in layers:
-            layer.enable_adapters(False)
-        try:
-            yield
-        finally:
-            for layer in layers:
-                layer.enable_adapters(True)
+    def without_adapters(self) -> AbstractContextManager[None]:
+        return adapters.disabled(self.model)
 
     def renamed(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Another policy's weights as ours. Adapters or a critic that it lacks stay fresh, and a spare critic goes."""
@@ -219,29 +214,25 @@ class Policy(nn.Module):
         given = {name: value for name, value in given.items() if self.critic or not name.startswith("critic.")}
         return {name: value for name, value in fresh.items() if ".lora_" in name or name.startswith("critic.")} | given
 
-    def save(self, folder: Path) -> None:
-        """Write an ordinary model of the original architecture, with any adapters merged into its weights."""
-        # PEFT's own merge writes into the live weights, and so into any that are tied to them.
-        weights = self.model.state_dict()
-        for name, module in self.model.named_modules():
-            if hasattr(module, "get_delta_weight"):
-                own = {key: weights.pop(key) for key in list(weights) if key.startswith(f"{name}.")}
-                base = {key.replace(".base_layer.", "."): value for key, value in own.items() if ".base_layer." in key}
-                base[f"{name}.weight"] = base[f"{name}.weight"] + module.get_delta_weight("default").detach()
-                weights |= base
-        self.model.save_pretrained(folder, state_dict=weights)
+    def save(self, folder: Path, weights: Weights | None = None, dtype: torch.dtype | None = None) -> None:
+        """Write an ordinary model of the original architecture, with any adapters merged into its weights.
+
+        `weights` is a whole state dict of this policy, in place of the live one. Without `dtype`, each weight gets the
+        type that it has in the pretrained model.
+        """
+        own = self._of_model(weights)
+        floats = (adapters.plain_name(name) for name, value in own.items() if value.is_floating_point())
+        dtypes = hub.stored_dtypes(self.name, self.commit) if dtype is None else dict.fromkeys(floats, dtype)
+        hub.save_model(self.model, adapters.merged(self.model, own, dtypes), Path(folder))
         self.tokenizer.save_pretrained(folder)
 
+    def save_adapter(self, folder: Path, weights: Weights | None = None) -> None:
+        """Write the adapters alone, as PEFT and vLLM load them. `weights` is as for `save`, and needs only theirs."""
+        adapters.save(self.model, self._of_model(weights), Path(folder), self.name, self.commit)
 
-def _add_adapters(model: Any, lora: Lora) -> None:
-    from peft import LoraConfig, inject_adapter_in_model
-    from transformers.pytorch_utils import Conv1D
-
-    transposed = any(isinstance(module, Conv1D) for module in model.modules())
-    targets = lora.targets or "all-linear"
-    config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, fan_in_fan_out=transposed)
-    with explained("Cannot add LoRA adapters", ValueError):
-        inject_adapter_in_model(config, model)
+    def _of_model(self, weights: Weights | None) -> dict[str, Tensor]:
+        entries = (self.state_dict() if weights is None else weights).items()
+        return {name.removeprefix("model."): value for name, value in entries if name.startswith("model.")}
 
 
 def _keep_input(layer: Any, inputs: tuple[Tensor, ...]) -> None:
