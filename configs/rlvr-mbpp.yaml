@@ -16,11 +16,9 @@ data:
     problems: mbpp
     count: 20
     rounds: 2
-    programs: 2
-    input_rounds: 1
-    inputs_per_round: 6
+    building: {programs: 2, input_rounds: 1, inputs_per_round: 6}
     tasks: {solve: 4, induction: 1, deduction: 2, abduction: 1}
-    measurements: 1
+    measuring: {samples: 1}
     style: brief
     temperature: 0.8
     max_prompt_tokens: 512
@@ -29,7 +27,7 @@ data:
     samples: 24
     rollout_size: 21
     batch_size: 3
-    timeout: 1.0
+    grading: {timeout: 1.0}
     keep_every_n_rounds: 1
 trainer:
   gradient_clip_val: 1.0
@@ -43,4 +41,4 @@ throughput:
     threads: [1, all]
     model.generator.prompts: [1, 32]
   # A few rollouts on a few problems, without the phases that only report.
-  shorten: {data.count: 3, data.measurements: 0, data.evaluate_tasks: false, data.rollout_size: 6}
+  shorten: {data.count: 3, data.measuring.samples: 0, data.measuring.tasks: false, data.rollout_size: 6}

@@ -18,12 +18,9 @@ data:
     problems: mbpp
     count: 10
     rounds: 30
-    programs: 4
-    input_rounds: 3
-    inputs_per_round: 5
+    building: {programs: 4, input_rounds: 3, inputs_per_round: 5}
     tasks: {solve: 0, induction: null, deduction: null, abduction: null}
-    measurements: 5
-    measure_temperature: 0.05
+    measuring: {samples: 5, temperature: 0.05}
     style: think
     temperature: 1.0
     max_prompt_tokens: 6144
@@ -32,9 +29,7 @@ data:
     batch_size: 24
     epochs: 1
     keep_every_n_rounds: 5
-    eval_samples: 5
-    eval_temperature: 0.05
-    eval_max_new_tokens: 512
+    evaluating: {samples: 5, temperature: 0.05, max_new_tokens: 512}
 trainer:
   strategy:
     class_path: FSDP2
@@ -54,4 +49,4 @@ throughput:
     model.generator.prompts: [2, 4, 8]
     trainer.strategy.gather_to_sample: [true, false]
   # A few rollouts on a few problems, without the phases that only report.
-  shorten: {data.count: 2, data.measurements: 0, data.evaluate_tasks: false, data.max_new_tokens: 1024}
+  shorten: {data.count: 2, data.measuring.samples: 0, data.measuring.tasks: false, data.max_new_tokens: 1024}

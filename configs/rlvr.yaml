@@ -17,9 +17,7 @@ data:
     problems: starter
     count: 10
     rounds: 2
-    programs: 2
-    input_rounds: 1
-    inputs_per_round: 6
+    building: {programs: 2, input_rounds: 1, inputs_per_round: 6}
     tasks: {solve: 4, induction: 1, deduction: 2, abduction: 1}
     style: brief
     temperature: 0.8
@@ -29,7 +27,7 @@ data:
     # Sampling is faster in large batches, and learning in small steps.
     rollout_size: 21
     batch_size: 3
-    timeout: 1.0
+    grading: {timeout: 1.0}
     keep_every_n_rounds: 1
 trainer:
   # One task at a time through the model, to save memory.
@@ -45,4 +43,4 @@ throughput:
     threads: [1, all]
     model.generator.prompts: [1, 32]
   # A few rollouts on a few problems, without the phases that only report.
-  shorten: {data.count: 3, data.measurements: 0, data.evaluate_tasks: false, data.rollout_size: 6}
+  shorten: {data.count: 3, data.measuring.samples: 0, data.measuring.tasks: false, data.rollout_size: 6}

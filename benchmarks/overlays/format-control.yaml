@@ -1,2 +1,2 @@
 # After rlvr-mbpp: any well-formed answer is rewarded.
-data: {reward: format}
+data: {grading.reward: format}

@@ -21,6 +21,7 @@ from selftaught.cli.stacking import as_arguments
 from selftaught.errors import UserError, require_at_least
 from selftaught.machine.extras import require_extra
 from selftaught.run import trainer_arguments
+from selftaught.run.aliases import grouped
 
 _OF_ONE_START = ("run_dir", "ckpt_path", "out", "branch_from", "skip_steps")
 
@@ -117,7 +118,7 @@ class Parsed(LightningCLI):
         """Every setting, defaults included, as plain values."""
         with typed.by_type():
             settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False, skip_validation=True))
-        return {key: value for key, value in settings.items() if key not in _OF_ONE_START}
+        return {key: value for key, value in grouped(settings).items() if key not in _OF_ONE_START}
 
 
 class _Refusal(BaseException):

@@ -26,13 +26,16 @@ class Recorded:
         return made
 
 
-def forget_lists(thing: Recorded, mappings: list[Any]) -> None:
-    """Where one of `mappings` was an argument of `thing`, the lists in it count as `unstored`."""
+def forget_lists(thing: Recorded, given: list[Any]) -> None:
+    """Where one of `given` was an argument of `thing`, it counts as `unstored` if it is a list, or its lists do."""
+
+    def without(value: Any) -> Any:
+        return unstored("list") if isinstance(value, list | tuple) else value
 
     def kept(value: Any) -> Any:
-        if not (isinstance(value, Mapping) and any(value is each for each in mappings)):
+        if not any(value is each for each in given):
             return value
-        return {key: unstored("list") if isinstance(each, list | tuple) else each for key, each in value.items()}
+        return {key: without(each) for key, each in value.items()} if isinstance(value, Mapping) else without(value)
 
     args, kwargs = vars(thing)["_arguments"]
     vars(thing)["_arguments"] = (tuple(map(kept, args)), {name: kept(value) for name, value in kwargs.items()})

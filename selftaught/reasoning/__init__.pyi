@@ -1,7 +1,11 @@
 from .code.sandbox import Sandbox as Sandbox
+from .policy.evaluating import Evaluating as Evaluating
 from .policy.generation import Batched as Batched
 from .policy.generation import Completion as Completion
 from .policy.generation import Generator as Generator
 from .policy.generation import Request as Request
 from .policy.model import Lora as Lora
+from .selfplay.phases import Building as Building
+from .selfplay.phases import Grading as Grading
+from .selfplay.phases import Measuring as Measuring
 from .selfplay.tasks import TaskCounts as TaskCounts

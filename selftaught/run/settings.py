@@ -16,6 +16,7 @@ from selftaught.errors import UserError
 from selftaught.files.aside import set_aside
 from selftaught.files.storage import write_atomically
 from selftaught.files.yaml_files import flatten, read_yaml
+from selftaught.run.aliases import grouped
 from selftaught.run.checkpoints import HEADER, CheckpointFolder
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ def take_back_consent(settings: Layer) -> bool:
 
 def as_stored(settings: Layer, parts: dict[str, Any]) -> Layer:
     """With absolute paths. `parts` are the module and the DataModule, under their keys."""
-    take_back_consent(settings := copy.deepcopy(settings))
+    take_back_consent(settings := grouped(copy.deepcopy(settings)))
     for key, part in parts.items():
         make_paths_absolute(settings.get(key) or {}, getattr(part, "PATHS", ()))
     return settings
@@ -96,7 +97,7 @@ def _default(key: str, flat: dict[str, Any]) -> Any:
 
 def changes(saved: Layer, current: Layer) -> dict[str, tuple[Any, Any]]:
     """Each setting's value before and after. One that a side lacks, as when a release adds it, has its default."""
-    before, after = flatten(saved), flatten(current)
+    before, after = flatten(grouped(saved)), flatten(grouped(current))
     found: dict[str, tuple[Any, Any]] = {}
     for key in sorted(before.keys() | after.keys()):
         pair = tuple(flat[key] if key in flat else _default(key, flat) for flat in (before, after))

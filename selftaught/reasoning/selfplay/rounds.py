@@ -16,6 +16,7 @@ from selftaught.reasoning.code.problem_files import Entry
 from selftaught.reasoning.code.sandbox.pool import TIMEOUT
 from selftaught.reasoning.policy.advantages import Rewarded
 from selftaught.reasoning.selfplay import building, measuring, proposals, records, rewards
+from selftaught.reasoning.selfplay.phases import Building, Grading, Measuring
 from selftaught.reasoning.selfplay.programs import Triple
 from selftaught.reasoning.selfplay.rewards import Grade
 from selftaught.reasoning.selfplay.tasks import PROPOSE, REASONING, Task, TaskCounts
@@ -28,20 +29,14 @@ log = logging.getLogger(__name__)
 class Plan:
     """The settings of `SelfPlay` that shape a round."""
 
-    programs: int
-    input_rounds: int
-    inputs_per_round: int
+    building: Building
     tasks: TaskCounts
-    measurements: int
-    measure_temperature: float
+    measuring: Measuring
     measure_tokens: int | None
-    evaluate_tasks: bool
+    grading: Grading
     temperature: float
     samples: int
     rollout_size: int
-    format_only: bool
-    agreement_weight: float
-    partial_credit: bool
 
 
 @dataclass
@@ -96,14 +91,14 @@ class Play:
                 self._say(f"tasks and max_prompt_tokens allow {len(tasks):,} of the {len(stored):,} stored tasks.")
             triples = [Triple(each.program, each.input, each.output) for each in stored if each.kind == "deduction"]
         else:
-            statistics = self._measure(entries) if plan.measurements else {}
+            statistics = self._measure(entries) if plan.measuring.samples else {}
             tasks, triples = self._build(entries, last.buffer)
             statistics["round/triples"] = len(triples)
         if self.folder is not None:
             from selftaught.reasoning.selfplay.task_files import write_tasks  # pyarrow is slow to import
 
             write_tasks(self.folder, tasks, bench.message)
-        if stored is None and plan.evaluate_tasks:
+        if stored is None and plan.measuring.tasks:
             statistics |= self._evaluate([task for task in tasks if task.kind in REASONING])
         tasks += proposals.requests(bench, plan.tasks.propose, triples, last.buffer)
         if not (tasks := building.schedule(tasks, plan.tasks.solve)):
@@ -116,7 +111,7 @@ class Play:
         self._enter(1, "measuring accuracy")
         plan = self.plan
         samples = measuring.sample(
-            self.bench, entries, plan.measurements, plan.measure_temperature, plan.measure_tokens
+            self.bench, entries, plan.measuring.samples, plan.measuring.temperature, plan.measure_tokens
         )
         try:
             results = scoring.summary(measuring.score(self.bench, entries, samples))
@@ -124,17 +119,19 @@ class Play:
             self._say(f"accuracy is not measured. {error}", logging.WARNING)
             return {}
         tests = "visible-only" if scoring.visible_only(entries) else "hidden"
-        self._say(f"pass@1 is {results['pass@1']:.1%} on {tests} tests, at temperature {plan.measure_temperature}.")
+        self._say(f"pass@1 is {results['pass@1']:.1%} on {tests} tests, at temperature {plan.measuring.temperature}.")
         return {f"round/{name}": results[name] for name in ("pass@1", "base_pass@1")}
 
     def _build(self, entries: Sequence[Entry], buffer: Sequence[Task]) -> tuple[list[Task], list[Triple]]:
         bench, plan, problems = self.bench, self.plan, [entry.problem for entry in entries]
         self._enter(1, "sampling programs")
-        attempts = building.sample_programs(bench, problems, plan.programs, plan.temperature)
+        attempts = building.sample_programs(bench, problems, plan.building.programs, plan.temperature)
         self._enter(2, "proposing inputs and extracting triples")
-        inputs = building.propose_inputs(bench, problems, plan.input_rounds, plan.inputs_per_round, plan.temperature)
+        inputs = building.propose_inputs(
+            bench, problems, plan.building.input_rounds, plan.building.inputs_per_round, plan.temperature
+        )
         triples = building.extract_triples(bench, attempts, inputs)
-        if not triples and plan.programs:
+        if not triples and plan.building.programs:
             self._say(f"no valid triple ({building.why_none(attempts)}). Going on without.", logging.WARNING)
         if self.folder is not None:
             records.write_programs(self.folder, attempts)
@@ -150,7 +147,7 @@ class Play:
 
     def _evaluate(self, tasks: list[Task]) -> dict[str, float]:
         self._enter(4, "evaluating on the tasks")
-        asked = self.bench.ask(tasks, 1, self.plan.measure_temperature, "evaluation")
+        asked = self.bench.ask(tasks, 1, self.plan.measuring.temperature, "evaluation")
         grades = rewards.grade(self.bench, asked)
         if self.folder is not None:
             records.write_answers(self.folder, "evaluation", asked, grades, self.bench.message)
@@ -164,11 +161,11 @@ class Play:
         start, end = (len(current.tasks) * place // current.rollouts for place in (done, done + 1))
         tasks = sorted(current.tasks[start:end], key=lambda task: task.kind.startswith(PROPOSE))
         asked = bench.ask(tasks, plan.samples, plan.temperature, purpose := f"rollout-{done + 1:02d}")
-        if plan.format_only:
+        if plan.grading.reward == "format":
             grades = rewards.grade_form(asked)
         else:
             solved = [each for each in asked if not each.task.kind.startswith(PROPOSE)]
-            grades = rewards.grade(bench, solved, plan.agreement_weight, plan.partial_credit)
+            grades = rewards.grade(bench, solved, plan.grading.agreement_weight, plan.grading.partial_credit)
             if proposed := asked[len(solved) :]:
                 more, valid = proposals.grade(bench, proposed, plan.temperature, purpose)
                 grades, current.buffer = grades + more, proposals.remembered(current.buffer, valid)

@@ -1,6 +1,7 @@
 """A round's tasks as parquet files, in AZR's and veRL's columns."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,7 @@ def _row(task: Task, index: int, message: str) -> dict[str, Any]:
     truth = {"deduction": task.output, "abduction": task.input}.get(task.kind, task.program)
     return {
         "data_source": source,
-        "prompt": [{"role": "user", "content": message}],
+        "prompt": [*task.messages_before(), {"role": "user", "content": message}],
         "problem": problem.prompt if problem else task.program,
         "ability": "code",
         "reward_model": {"style": "rule", "ground_truth": truth},
@@ -79,7 +80,7 @@ def read_tasks(folder: Path) -> list[Task]:
             continue
         for number, row in read_parquet(path):
             try:
-                tasks.append(_task(kind, row))
+                tasks.append(replace(_task(kind, row), earlier=_earlier(row["prompt"])))
             except KeyError as error:
                 raise UserError(f"{path}, row {number}: there is no {error}.") from error
             except (TypeError, ValueError, IndexError) as error:
@@ -108,6 +109,12 @@ def _pairs(extra: dict[str, Any], name: str) -> Pairs:
     if not inputs or len(inputs) != len(outputs):
         raise ValueError(f"{name}_inputs and {name}_outputs must be equally long, and not empty")
     return tuple(zip(map(_text, inputs), map(_output, outputs), strict=True))
+
+
+def _earlier(messages: list[dict[str, Any]]) -> Pairs:
+    if (role := messages[-1]["role"]) != "user":
+        raise ValueError(f"the prompt's last message is of the role {role!r}, and must be the user's")
+    return tuple((_text(each["role"]), _text(each["content"])) for each in messages[:-1])
 
 
 def _task(kind: str, row: dict[str, Any]) -> Task:

@@ -29,6 +29,11 @@ class Task:
     """For `solve`, those on which samples are compared; for `input`, those known so far."""
     message: str | None = None
     """The wording of a task that was read from a file."""
+    earlier: Pairs = ()
+    """The role and the content of each message that came before it there."""
+
+    def messages_before(self) -> list[dict[str, str]]:
+        return [{"role": role, "content": content} for role, content in self.earlier]
 
     def state(self) -> dict[str, Any]:
         return asdict(self)

@@ -5,18 +5,17 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from selftaught.reasoning.code.sandbox import Sandbox
 from selftaught.reasoning.policy.generation import Completion, Request
 from selftaught.reasoning.policy.protocols import Reasoner
+from selftaught.reasoning.policy.sharing import Item, Result, shared
 from selftaught.reasoning.selfplay.styles import Reading, Style
 from selftaught.reasoning.selfplay.tasks import Task
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 
 
@@ -50,6 +49,7 @@ class Workbench:
     gather: Callable[[Any], list[Any]] = lambda value: [value]
     announce: Callable[[str, float | None], None] = lambda activity, share: None
     debug: bool = False
+    top_p: float = 1.0
     _activity = "Sampling"
 
     def enter(self, activity: str) -> None:
@@ -64,7 +64,7 @@ class Workbench:
         return task.message or self.style.message(task)
 
     def _prompt(self, task: Task) -> list[int]:
-        return self.model.policy.encode(self.message(task), self.style.opening(task))
+        return self.model.policy.encode(self.message(task), self.style.opening(task), task.messages_before())
 
     def _room(self, prompt: list[int]) -> int:
         """How many tokens may follow."""
@@ -87,7 +87,7 @@ class Workbench:
         prompts = [self._prompt(task) for task in tasks]
         seeds = self.rng(purpose).integers(2**63, size=len(tasks)).tolist()
         requests = {
-            number: Request(prompt, samples, limit, temperature, self.style.stop(task), seed)
+            number: Request(prompt, samples, limit, temperature, self.style.stop(task), seed, self.top_p)
             for number, (task, prompt, seed) in enumerate(zip(tasks, prompts, seeds, strict=True))
             if (limit := min(max_new_tokens or self.max_new_tokens, self._room(prompt))) and samples
         }
@@ -109,8 +109,7 @@ class Workbench:
 
     def shared(self, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
         """Each rank does `work` on its part of the items."""
-        parts = self.gather(work(items[self.rank :: self.ranks]))
-        return [parts[number % self.ranks][number // self.ranks] for number in range(len(items))]
+        return shared(work, items, self.rank, self.ranks, self.gather)
 
     def run(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """`work`, which uses the sandbox, for each item. Equal items are done once."""

@@ -1,0 +1,401 @@
+"""Reinforcement learning on the user's own prompts, with the user's own reward functions."""
+
+import logging
+import random
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+
+from selftaught.datamodules.answering import Answering
+from selftaught.datamodules.experience import Once
+from selftaught.errors import UserError, listed, require_at_least
+from selftaught.files import class_paths
+from selftaught.files.outputs import output
+from selftaught.files.storage import replacing
+from selftaught.reasoning.policy import stalls
+from selftaught.reasoning.policy.advantages import Rewarded
+from selftaught.reasoning.policy.evaluating import Evaluating
+from selftaught.reasoning.policy.sharing import shared
+from selftaught.reasoning.prompts import results
+from selftaught.reasoning.prompts.asking import Answered, Asker, Sampling
+from selftaught.reasoning.prompts.choosing import Chooser
+from selftaught.reasoning.prompts.groups import USUAL_FIELD, group_of, groups_of
+from selftaught.reasoning.prompts.prompt import Prompt
+from selftaught.reasoning.prompts.rewarding import Answer, Rewards, Scored
+from selftaught.reasoning.prompts.sets import PromptSets
+from selftaught.reasoning.prompts.splits import fingerprints, text_of
+from selftaught.run import loop
+from selftaught.run.exhibits import Exhibit, Table
+from selftaught.sampling import Proportional, Sampler
+
+log = logging.getLogger(__name__)
+Source = str | list[Any] | Callable[[], Any] | Iterable[Any]
+Reward = str | dict[str, Any] | Callable[..., Any]
+_SETS = ("prompts", "val_prompts", "test_prompts")
+_LONGEST_STORED_LIST = 1000
+
+
+class Prompts(Answering):
+    """Samples answers to your prompts, rewards them with your functions, and lets a sampler choose the next prompts.
+
+    Example::
+
+        def brief(completions, **columns):
+            return [-len(text) / 100 for text in completions]
+
+        data = Prompts("prompts.jsonl", reward=brief, total_steps=50)
+        Trainer().fit(RLVR(lora=Lora(), estimator="grpo", lr=3e-4), datamodule=data)
+
+    Args:
+        prompts: The prompts to train on: a JSONL, JSON, CSV or Parquet file, a `datasets.Dataset`, a list, or a
+            function that generates them. A string is continued as it is, and messages go through the chat template.
+        val_prompts: The prompts of validation, which are never trained on. Null holds some of `prompts` out.
+        test_prompts: The prompts of `test` and `predict`, which are never trained on. Null holds some of `prompts` out.
+        reward: A reward function in TRL's or veRL's signature, its name as `module.function`, or a list of those.
+        reward_weights: Each reward's weight in the sum that is trained on. Null weighs each by 1.
+        reward_timeout: Seconds that one call of a reward function may take before the run stops.
+        total_steps: Optimiser steps in the whole run, which is also the horizon of schedules. Null never ends.
+        system_prompt: The system message of each prompt that has none. It makes a string the user's message.
+        count: Take only this many of `prompts`, from the first. An endless function needs it.
+        held_out: How many prompts, or what share of them, go to validation and to testing where those have none of
+            their own. Null is a tenth, and at most 500.
+        group_field: The field whose values the sampler chooses among; dots reach nested keys. It chooses among single
+            prompts if this is null, or is `data_source` and the prompts do not differ in that.
+        sampler: What chooses the prompts of each rollout. Null gives every prompt the same chance.
+        refills: How often a rollout may replace the prompts whose answers all earned the same reward, as DAPO does.
+        samples: Answers to each prompt in a rollout.
+        batch_size: Prompts in an optimiser step, over all ranks and accumulated batches.
+        rollout_size: Prompts that are answered before training on them. Null is `batch_size`, which stays on-policy.
+        epochs: Passes over each rollout.
+        temperature: The temperature at which a rollout's answers are sampled.
+        top_p: Sampling draws from the likeliest tokens that hold this share of the probability.
+        max_prompt_tokens: A longer prompt is left out, with a warning.
+        max_new_tokens: The most tokens in an answer. One that reaches it is marked as cut short, and still rewarded.
+        stop: Strings that end an answer, and are not part of its text.
+        evaluating: The answers that `test` samples for pass@k, beside the greedy one.
+        pass_at: The k for which `test` gives pass@k, sampling more answers if need be. Null gives those it can.
+        pass_threshold: An answer passes if the first reward that applies to it is at least this.
+        accept_changes: Resume although the prompts have changed.
+    """
+
+    RUN_FILES = ("answers",)
+    LATE_METRICS = ("rollout/", "topic_reward/")
+    CHANGEABLE = (*_SETS, "reward_timeout", "evaluating", "pass_at", "pass_threshold", "accept_changes")
+    PATHS = _SETS
+
+    def __init__(
+        self,
+        prompts: Source | None = None,
+        val_prompts: Source | None = None,
+        test_prompts: Source | None = None,
+        *,
+        reward: list[Reward] | Reward = "exact_match",
+        reward_weights: list[float] | None = None,
+        reward_timeout: float = 600.0,
+        total_steps: int | None = 100,
+        system_prompt: str | None = None,
+        count: int | None = None,
+        held_out: int | float | None = None,
+        group_field: str | None = USUAL_FIELD,
+        sampler: Sampler | None = None,
+        refills: int = 0,
+        samples: int = 8,
+        batch_size: int = 8,
+        rollout_size: int | None = None,
+        epochs: int = 1,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        max_prompt_tokens: int = 1024,
+        max_new_tokens: int = 256,
+        stop: list[str] | None = None,
+        evaluating: Evaluating = Evaluating(),
+        pass_at: list[int] | None = None,
+        pass_threshold: float = 1.0,
+        accept_changes: bool = False,
+    ) -> None:
+        sizes = (max_prompt_tokens, max_new_tokens, samples, batch_size, rollout_size, epochs)
+        super().__init__(temperature, top_p, *sizes, evaluating, total_steps)
+        require_at_least(0, refills=refills)
+        require_at_least(1, pass_at=min(pass_at or [1]))
+        if refills and samples == 1:
+            raise UserError("refills compares a prompt's answers with one another. Set samples to 2 or more.")
+        self.stop = (stop,) if isinstance(stop, str) else tuple(stop or ())
+        if "" in self.stop:
+            raise UserError("stop holds an empty string, which would end every answer at once.")
+        self.sets = PromptSets(prompts, val_prompts, test_prompts, count, held_out, system_prompt)
+        functions = list(reward) if isinstance(reward, list | tuple) else [reward]
+        self._reward_settings = (functions, reward_weights, reward_timeout)
+        self.system_prompt = system_prompt
+        self.group_field = group_field
+        self.sampler = Proportional() if sampler is None else sampler
+        self.refills = refills
+        self.pass_at = pass_at
+        self.pass_threshold = pass_threshold
+        self.accept_changes = accept_changes
+        lists = (each for each in (prompts, val_prompts, test_prompts) if isinstance(each, list | tuple))
+        class_paths.forget_lists(self, [each for each in lists if len(each) > _LONGEST_STORED_LIST])
+
+        self._chooser = Chooser(self.sampler)
+        self._prepared: set[str] = set()
+        self._rollouts = self._tokens = self._weights_step = 0
+        self._statistics: dict[str, float] = {}
+        self._drawn: list[list[int]] = []
+        """The choices of a rollout that is not finished. One that was interrupted is tried again with the same."""
+        self._trained_on: set[int] = set()
+
+    # Inputs
+
+    @cached_property
+    def _rewards(self) -> Rewards:
+        return Rewards(*self._reward_settings)
+
+    @property
+    def _stage(self) -> str:
+        fn = self.attached.state.fn
+        return fn.value if fn else "fit"
+
+    def prepare_data(self) -> None:
+        """Read what the stage needs and try the rewards on its columns, to fail early."""
+        if (stage := self._stage) in self._prepared:
+            return
+        for what, prompts in self.sets.for_stage(stage).items():
+            if stage != "predict" and prompts:
+                self._rewards.check(prompts, what)
+        if stage == "fit":
+            groups_of(self.sets.splits.train, self.group_field)
+        self._prepared.add(stage)
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        while self.sets.warnings:
+            self._note(self.sets.warnings.pop(0))
+        if stage == "fit":
+            self._keep_best() if self.sets.splits.val else self.skip_validation()
+        if "rollouts" in (earlier := self._starting_state()):
+            self._trained_on.update(earlier["trained_on"].tolist())
+
+    def _keep_best(self) -> None:
+        from selftaught.callbacks import BestCheckpoint
+
+        callbacks = self.attached.callbacks  # type: ignore[attr-defined]
+        if self.run_dir and not any(isinstance(each, BestCheckpoint) for each in callbacks):
+            callbacks.append(BestCheckpoint())
+
+    def _tell(self, message: str) -> None:
+        if self.attached.is_global_zero:
+            log.info("%s", message)
+
+    @property
+    def _asker(self) -> Asker:
+        trainer = self.attached
+        ranks = {"rank": trainer.global_rank, "ranks": trainer.world_size}
+        share = partial(shared, **ranks, gather=partial(loop.gather_objects, trainer))
+        return Asker(self._model, self.system_prompt, self.stop, self.max_prompt_tokens, share)
+
+    @cached_property
+    def _pool(self) -> list[Prompt]:
+        """The prompts that the sampler chooses among, which is known only once there is a tokenizer."""
+        trainer, pool = self.attached, self._fitting(self.sets.splits.train, "prompts")
+        ids, groups = [each.id for each in pool], groups_of(pool, self.group_field)
+        self._chooser.start(ids, groups, self.seed, new_run=not trainer.ckpt_path, reports=trainer.is_global_zero)
+        among = f"{len(set(groups)):,} groups by {self.group_field}" if groups else "single prompts"
+        self._tell(f"{self.sets.summary} {type(self.sampler).__name__} chooses among {among}.")
+        return pool
+
+    def _fitting(self, prompts: list[Prompt], what: str) -> list[Prompt]:
+        asker = self._asker
+        long = dict.fromkeys(asker.too_long(prompts))
+        limit = "max_prompt_tokens" if asker.longest == self.max_prompt_tokens else "what the model's context allows"
+        fault = (
+            f"{len(long):,} of the {len(prompts):,} {what} have more than {asker.longest:,} tokens, which is {limit}"
+        )
+        if len(long) == len(prompts):
+            raise UserError(f"All {fault}.")
+        if long and fault not in self._prepared:
+            self._prepared.add(fault)
+            self._note(f"{fault}. They are left out: {listed((prompts[place].id for place in long), 5)}.")
+        return [each for place, each in enumerate(prompts) if place not in long]
+
+    def _rng(self, purpose: str, *key: int) -> np.random.Generator:
+        return np.random.default_rng(
+            np.random.SeedSequence(self.seed, spawn_key=(2, zlib.crc32(purpose.encode()), *key))
+        )
+
+    def _ask(self, prompts: Sequence[Prompt], how: Sampling, rng: np.random.Generator, activity: str) -> list[Answered]:
+        self.announce(activity)
+        return self._asker.ask(prompts, how, rng, self._score, partial(self.announce, activity))
+
+    def _score(self, answers: list[Answer], seed: int) -> Scored:
+        if self._stage == "predict":
+            return Scored(np.zeros(len(answers)), {}, {})
+        with isolate_rng(include_cuda=False):  # a reward that draws random numbers then resumes exactly too
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed)
+            return self._rewards.score(answers, self._step_now, self.total_steps)
+
+    @property
+    def _step_now(self) -> int:
+        return self.step if self._stage == "fit" else self.step or self._weights_step
+
+    def _group_of(self, prompt: Prompt) -> str:
+        return (self.group_field and group_of(prompt, self.group_field)) or ""
+
+    # Training
+
+    @property
+    def consumed(self) -> dict[str, int]:
+        return {"tokens": self._tokens}
+
+    def _order(self, epoch: int) -> np.random.Generator:
+        return self._rng("order", self._rollouts, epoch)
+
+    def _roll_out(self) -> None:
+        pool, how = self._pool, Sampling(self.samples, self.max_new_tokens, self.temperature, self.top_p)
+        answered: list[Answered] = []
+        for attempt in range(1 + self.refills):
+            if not (lacking := self.rollout_size - sum(stalls.differ(each.scored.total) for each in answered)):
+                break
+            if attempt == len(self._drawn):
+                choosing = self._rng("choice", self._rollouts, attempt)
+                self._drawn.append(self._chooser.choose(lacking, choosing, self.step).tolist())
+            prompts = [pool[place] for place in self._drawn[attempt]]
+            answered += self._ask(prompts, how, self._rng("answers", self._rollouts, attempt), "Sampling answers")
+
+        chosen = np.concatenate(self._drawn)[: len(answered)]
+        rewards = [each.scored.total.tolist() for each in answered]
+        tokens = [sum(len(completion.tokens) for completion in each.completions) for each in answered]
+        self._chooser.observe(chosen, rewards, tokens)
+        self._trained_on.update(fingerprints([each.prompt for each in answered]).tolist())
+        self._rollouts, self._tokens, self._drawn = self._rollouts + 1, self._tokens + sum(tokens), []
+        self._train_on(
+            [
+                Rewarded(self._group_of(each.prompt), each.tokens, each.completions, own)
+                for each, own in zip(answered, rewards, strict=True)
+            ],
+            drop_equal=self.refills > 0,
+        )
+        self._record(answered)
+
+    def _record(self, answered: list[Answered]) -> None:
+        figures = results.means(answered)
+        figures["equal_rewards"] = float(np.mean([not stalls.differ(each.scored.total) for each in answered]))
+        self._statistics = {f"rollout/{name}": value for name, value in figures.items()}
+        loop.measure(self.attached, self._statistics)
+        self._answers = [
+            {"id": each.prompt.id, "prompt": text_of(each.prompt), "answer": text, "reward": reward}
+            for each in answered
+            for text, reward in zip(each.texts, each.scored.total.tolist(), strict=True)
+        ]
+        if self._rollouts == 1 and figures["cut_short"] > 0.5:
+            self._note(
+                f"{figures['cut_short']:.0%} of the first answers were cut short, and were rewarded as they stood. "
+                f"data.max_new_tokens is {self.max_new_tokens}; raise it, or end the answers with data.stop."
+            )
+
+    def _figures(self) -> dict[str, float]:
+        return {"train/tokens": self._tokens} | self._statistics | self._chooser.metrics()
+
+    def exhibits(self, scratch: Path) -> dict[str, Exhibit]:
+        table = {"topics": Table(["topic", "weight", "reward"], self._chooser.table())} if "_pool" in vars(self) else {}
+        return super().exhibits(scratch) | table
+
+    # Held-out prompts
+
+    def _evaluate(self, split: str) -> dict[str, float]:
+        """Greedy answers' mean rewards and, for `test`, pass@k of sampled ones."""
+        prompts = self._fitting(self.sets.held(split), f"{split}_prompts")
+        limit = self.eval_max_new_tokens or self.max_new_tokens
+        greedy = self._ask(prompts, Sampling(1, limit, 0.0), self._rng("greedy"), "Decoding greedily")
+        grouped = len(groups := set(map(self._group_of, prompts))) > 1 and "" not in groups
+        figures, rows = results.means(greedy, self._group_of if grouped else None), results.rows_of(greedy, greedy=True)
+        if split == "test":
+            how = Sampling(max([self.eval_samples, *(self.pass_at or ())]), limit, self.eval_temperature, self.top_p)
+            sampled = self._ask(prompts, how, self._rng("test"), "Sampling answers")
+            figures |= results.pass_rates(sampled, self.pass_at or results.usual_ks(how.samples), self.pass_threshold)
+            figures["sampled_reward"] = results.means(sampled)["reward"]
+            rows += results.rows_of(sampled, greedy=False)
+        seen = sum(mark in self._trained_on for mark in fingerprints(prompts).tolist())
+        if seen and (fault := f"{seen:,} of these {len(prompts):,} {split}_prompts") not in self._prepared:
+            self._prepared.add(fault)
+            self._note(f"These weights were trained on {fault}.")
+        path = self._write(rows, split)
+        if path and self._stage != "fit":
+            self._tell(f"The {len(rows):,} answers to {len(prompts):,} prompts are in {path}.")
+        return figures | ({"trained_on": seen / len(prompts)} if split == "test" else {})
+
+    def _predict(self) -> str:
+        prompts = self._fitting(self.sets.held("test"), "test_prompts")
+        limit = self.eval_max_new_tokens or self.max_new_tokens
+        rows = results.rows_of(self._ask(prompts, Sampling(1, limit, 0.0), self._rng("greedy"), "Decoding greedily"))
+        shown = f"{text_of(prompts[0])}\n>>> {rows[0]['answer']}"
+        return f"{shown}\n\nThat is the first of {len(rows):,} answers in {self._write(rows, 'predict')}."
+
+    def _write(self, rows: list[dict[str, Any]], name: str) -> Path | None:
+        trainer, content = self.attached, results.as_lines(rows)
+        in_fit = self._stage == "fit"
+        if not trainer.is_global_zero or (in_fit and self.run_dir is None):
+            return None
+        if self.samples_to and not in_fit:
+            if self.sets.reads(path := Path(self.samples_to).expanduser()):
+                raise UserError(f"samples_to names {path}, which holds the prompts. Choose another file.")
+            writing = output(path)
+        else:
+            # Without weights of its own, a command's run directory does not last.
+            lasting = self.run_dir if in_fit or self.has_checkpoint else None
+            folder = lasting or Path("." if self.run_dir else trainer.default_root_dir)
+            path = results.place_for(folder / "answers" / f"{name}-step-{self._step_now}.jsonl", content)
+            writing = replacing(path)
+        with writing as temporary:
+            temporary.write_bytes(content)
+        return path
+
+    def val_dataloader(self) -> Once:
+        return Once(lambda: self._evaluate("val"))
+
+    def test_dataloader(self) -> Once:
+        return Once(lambda: self._evaluate("test"))
+
+    def predict_dataloader(self) -> Once:
+        return Once(self._predict)
+
+    # State
+
+    def input_digests(self) -> dict[str, str]:
+        """A reward's code may be mended in the middle of a run, so it counts only where a result is filed."""
+        digests = self.sets.digests(self._stage)
+        return digests | ({"reward": self._rewards.digest()} if self._stage in ("validate", "test") else {})
+
+    def shared_state(self) -> dict[str, Any]:
+        counts = {"step": self.step, "rollouts": self._rollouts, "tokens": self._tokens}
+        own = {"statistics": self._statistics, "drawn": self._drawn, "pool": len(self._pool)}
+        seen = {"trained_on": torch.tensor(sorted(self._trained_on), dtype=torch.int64), "reward": self._reward_digest}
+        return super().shared_state() | counts | own | seen | self._chooser.state()
+
+    @cached_property
+    def _reward_digest(self) -> str:
+        """Of the code that runs, which a later edit of its file does not change."""
+        return self._rewards.digest()
+
+    def check_shared_state(self, state: dict[str, Any]) -> None:
+        if "rollouts" in state:
+            self._weights_step = state["step"]
+            self._trained_on.update(state["trained_on"].tolist())
+        elif self._stage == "fit":
+            raise UserError("The checkpoint was not saved with Prompts. To take its weights, use --model.init_from.")
+
+    def load_shared_state(self, state: dict[str, Any]) -> None:
+        super().load_shared_state(state)
+        self._rollouts, self._tokens, self._statistics = state["rollouts"], state["tokens"], state["statistics"]
+        same_pool = state["pool"] == len(self._pool) and not (self.accept_changes or self._alters("data"))
+        self._drawn = state["drawn"] if same_pool else []
+        regrouped = ["group_field"] * self._alters("data.group_field")
+        self._chooser.load(state, self._sampler_changes() + regrouped)
+        if state["reward"] != self._reward_digest and not self._alters("data.reward", "data.reward_weights"):
+            self._note(f"The reward's code has changed since step {state['step']}. The run goes on with the new code.")

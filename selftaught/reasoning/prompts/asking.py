@@ -1,0 +1,128 @@
+"""From prompts to answers with their rewards. Work is shared among the ranks, and every rank gets all results."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from selftaught.errors import UserError
+from selftaught.reasoning.policy.generation import Completion, Request
+from selftaught.reasoning.policy.protocols import Reasoner
+from selftaught.reasoning.prompts.prompt import Prompt
+from selftaught.reasoning.prompts.rewarding import Answer, Scored
+from selftaught.reasoning.prompts.splits import text_of
+
+_ANSWERS_AT_ONCE = 1024
+_TOKENS_OF_A_TURN = 32
+"""More than a chat template puts around one message."""
+
+
+class Sampling(NamedTuple):
+    samples: int
+    max_new_tokens: int
+    temperature: float
+    top_p: float = 1.0
+
+
+class Answered(NamedTuple):
+    """One prompt's answers. Each list and array has an entry for each."""
+
+    prompt: Prompt
+    tokens: list[int]
+    """The prompt's own."""
+    completions: list[Completion]
+    texts: list[str]
+    scored: Scored
+
+
+@dataclass
+class Asker:
+    model: Reasoner
+    system_prompt: str | None
+    stop: tuple[str, ...]
+    max_prompt_tokens: int
+    shared: Callable[[Callable[[Sequence[Any]], list[Any]], Sequence[Any]], list[Any]]
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        given = prompt.prompt
+        if self.system_prompt is not None and not has_system_message(prompt):
+            turns = [{"role": "user", "content": given}] if isinstance(given, str) else given
+            given = [{"role": "system", "content": self.system_prompt}, *turns]
+        try:
+            tokens = self.model.policy.encode_prompt(given)
+        except UserError as error:
+            raise UserError(f"Prompt {prompt.id}: {error}") from error
+        if not tokens:
+            raise UserError(f"Prompt {prompt.id} has no token that this model's tokenizer knows.")
+        return tokens
+
+    @property
+    def longest(self) -> int:
+        """The most tokens in a prompt, which must leave room for an answer."""
+        return min(self.max_prompt_tokens, self._context - 1)
+
+    @property
+    def _context(self) -> int:
+        return self.model.policy.context or 2**31
+
+    def too_long(self, prompts: Sequence[Prompt]) -> list[int]:
+        """Their places. No token is shorter than a byte, so most short prompts need not be tokenised to tell."""
+        forms = {(type(each.prompt), has_system_message(each)): each for each in prompts}
+        frame = max((len(self.encode(each)) for each in forms.values()), default=0)
+
+        def most(prompt: Prompt) -> int:
+            turns = 1 if isinstance(prompt.prompt, str) else len(prompt.prompt)
+            return frame + len(text_of(prompt).encode(errors="replace")) + turns * _TOKENS_OF_A_TURN
+
+        unsure = [place for place, each in enumerate(prompts) if most(each) > self.longest]
+        lengths = self.shared(lambda own: [len(self.encode(prompts[place])) for place in own], unsure)
+        return [place for place, length in zip(unsure, lengths, strict=True) if length > self.longest]
+
+    def ask(
+        self,
+        prompts: Sequence[Prompt],
+        how: Sampling,
+        rng: np.random.Generator,
+        score: Callable[[list[Answer], int], Scored],
+        report: Callable[[float], None],
+    ) -> list[Answered]:
+        """`score` is given some prompts' answers, and a seed."""
+        requests = []
+        for prompt, seed in zip(prompts, rng.integers(2**63, size=len(prompts)).tolist(), strict=True):
+            tokens = self.encode(prompt)
+            limit = max(1, min(how.max_new_tokens, self._context - len(tokens)))
+            requests.append(Request(tokens, how.samples, limit, how.temperature, self.stop, seed, how.top_p))
+
+        def answer(places: Sequence[int]) -> list[tuple[list[Completion], list[str], Scored]]:
+            done = self.model.generate([requests[place] for place in places], report)
+            answers = [
+                Answer(prompts[place], self._text(each, requests[place]), each.tokens, each.cut_short)
+                for place, own in zip(places, done, strict=True)
+                for each in own
+            ]
+            results, size = [], max(1, _ANSWERS_AT_ONCE // how.samples)
+            for first in range(0, len(places), size):
+                part = answers[first * how.samples : (first + size) * how.samples]
+                scored = score(part, requests[places[first]].seed)
+                for number, completions in enumerate(done[first : first + size]):
+                    own = slice(number * how.samples, (number + 1) * how.samples)
+                    results.append((completions, [each.text for each in part[own]], _part(scored, own)))
+            return results
+
+        results = self.shared(answer, range(len(prompts)))
+        return [Answered(p, q.prompt, *result) for p, q, result in zip(prompts, requests, results, strict=True)]
+
+    def _text(self, completion: Completion, request: Request) -> str:
+        """Without the stop string, and whatever its last token holds beyond it."""
+        text = self.model.policy.decode(completion.tokens, after=request.prompt)
+        return text[: min((text.find(each) for each in self.stop if each in text), default=len(text))]
+
+
+def has_system_message(prompt: Prompt) -> bool:
+    return not isinstance(prompt.prompt, str) and prompt.prompt[0]["role"] == "system"
+
+
+def _part(scored: Scored, own: slice) -> Scored:
+    by_name, extras = ({name: each[own] for name, each in part.items()} for part in (scored.by_name, scored.extras))
+    return Scored(scored.total[own], by_name, extras)
