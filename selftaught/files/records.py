@@ -3,8 +3,11 @@
 ijson counts no lines, cannot go on after a broken record, and refuses NaN, so arrays go through `json`'s own decoder.
 """
 
+import gzip
+import io
 import json
 import re
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -24,6 +27,21 @@ _HEAD = _CHUNK = 2**20
 _SPACE = re.compile(r"[\s\ufeff]*")
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string is harmless
 _BAD_JSON = (ValueError, RecursionError)
+_GZIP, _PARQUET = b"\x1f\x8b", b"PAR1"
+
+
+class _DuplicateKeyError(ValueError):
+    pass
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(mapping := dict(pairs)) < len(pairs):
+        name = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise _DuplicateKeyError(f"the key {name} is a duplicate, and one would be lost")
+    return mapping
+
+
+_DISTINCT_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_distinct)
 
 
 class Record(NamedTuple):
@@ -39,6 +57,8 @@ class Broken(NamedTuple):
 
 
 def _reason(error: Exception) -> str:
+    if isinstance(error, _DuplicateKeyError):
+        return str(error)
     if isinstance(error, RecursionError):
         return "JSON nested too deeply"
     return f"invalid JSON ({error.msg if isinstance(error, json.JSONDecodeError) else error})"
@@ -47,38 +67,45 @@ def _reason(error: Exception) -> str:
 def read_json(path: Path, notice: Notice = log.warning) -> Any:
     """The one JSON value in a small file."""
     text = read_text(path, notice)
-
-    def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(mapping := dict(pairs)) < len(pairs):
-            with suppress(yaml.YAMLError):  # its parser knows the lines
-                if len(text) < _HEAD and (root := yaml.compose(text.replace("\t", " "))):
-                    require_distinct_keys(root, str(path))
-            name = Counter(key for key, _ in pairs).most_common(1)[0][0]
-            raise UserError(f"{path}: the key {name} is a duplicate, and one would be lost. Give it once.")
-        return mapping
-
     try:
-        return json.loads(text, strict=False, object_pairs_hook=distinct)
-    except UserError:
-        raise
+        return json.loads(text, strict=False, object_pairs_hook=_distinct)
+    except _DuplicateKeyError as error:
+        with suppress(yaml.YAMLError):  # its parser knows the lines
+            if len(text) < _HEAD and (root := yaml.compose(text.replace("\t", " "))):
+                require_distinct_keys(root, str(path))
+        raise UserError(f"{path}: {error}. Give it once.") from error
     except _BAD_JSON as error:
         raise UserError(f"{path}, line {getattr(error, 'lineno', 1)}: {_reason(error)}.") from error
 
 
-def read_records(path: Path, notice: Notice = log.warning) -> Iterator[Record | Broken]:
-    """The records of a JSON Lines file, of a JSON array, or of indented objects that follow one another."""
+def read_records(path: Path, notice: Notice = log.warning, *, distinct: bool = False) -> Iterator[Record | Broken]:
+    """The records of a JSON Lines file, of a JSON array, or of indented objects that follow one another.
+
+    With `distinct`, a record that holds a key twice is broken.
+    """
+    decoder = _DISTINCT_DECODER if distinct else _DECODER
     with open_text(path, notice) as stream:
         in_lines = _holds_lines(stream.read(_HEAD))
         stream.seek(0)
-        yield from _from_lines(stream) if in_lines else _from_values(_Window(stream))
+        yield from _from_lines(stream, decoder) if in_lines else _from_values(_Window(stream, decoder))
+
+
+def is_parquet(path: Path) -> bool:
+    """By its content, gzipped or not."""
+    with suppress(OSError, EOFError, zlib.error), path.open("rb") as stored:
+        return (gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == _GZIP else stored).read(4) == _PARQUET
+    return False
 
 
 def read_parquet(path: Path) -> Iterator[Record]:
     from pyarrow import ArrowException, parquet
 
-    with explained(f"Cannot read {path} as parquet", ArrowException, OSError, UnicodeError), path.open("rb") as stream:
-        batches = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False).iter_batches(256)
-        rows = (row for batch in batches for row in batch.to_pylist())
+    faults = ArrowException, OSError, UnicodeError, EOFError, zlib.error, _DuplicateKeyError
+    with explained(f"Cannot read {path} as parquet", *faults), path.open("rb") as stored:
+        stream = io.BytesIO(gzip.decompress(stored.read())) if stored.peek(2)[:2] == _GZIP else stored
+        table = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        _distinct([(name, None) for name in table.schema_arrow.names])
+        rows = (row for batch in table.iter_batches(256) for row in batch.to_pylist())
         yield from (Record(number, row) for number, row in enumerate(rows, start=1))
 
 
@@ -90,7 +117,7 @@ def _holds_lines(head: str) -> bool:
     return rest.startswith("{") and not first.endswith((",", "[", "{"))
 
 
-def _from_lines(stream: TextIO) -> Iterator[Record | Broken]:
+def _from_lines(stream: TextIO, decoder: json.JSONDecoder) -> Iterator[Record | Broken]:
     for number, line in enumerate(iter(lambda: stream.readline(RECORD_LIMIT + 1), ""), start=1):
         if len(line) > RECORD_LIMIT:
             while line and not line.endswith("\n"):
@@ -101,7 +128,7 @@ def _from_lines(stream: TextIO) -> Iterator[Record | Broken]:
         # Joining files that begin with a byte-order mark leaves marks at the start of lines.
         elif line := line.lstrip("\ufeff").strip():
             try:
-                yield Record(number, _DECODER.decode(line))
+                yield Record(number, decoder.decode(line))
             except _BAD_JSON as error:
                 yield Broken(number, _reason(error))
 
@@ -109,8 +136,8 @@ def _from_lines(stream: TextIO) -> Iterator[Record | Broken]:
 class _Window:
     """A position in a stream, with as much text buffered as the value there needs."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self.stream = stream
+    def __init__(self, stream: TextIO, decoder: json.JSONDecoder) -> None:
+        self.stream, self.decoder = stream, decoder
         self.text = ""
         self.position = 0
         self.line = 1
@@ -145,7 +172,7 @@ class _Window:
     def value(self) -> Record | Broken:
         while True:
             try:
-                value, end = _DECODER.raw_decode(self.text, self.position)
+                value, end = self.decoder.raw_decode(self.text, self.position)
             except _BAD_JSON as error:
                 if isinstance(error, json.JSONDecodeError) and self._extend():
                     continue

@@ -1,0 +1,109 @@
+"""Records from a CSV or TSV file, as a program or a spreadsheet saved it. Every cell stays text."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from selftaught.errors import UserError
+from selftaught.files.records import RECORD_LIMIT, Broken, Record
+from selftaught.files.text import Notice, is_damaged, log, open_text
+
+_TITLE_LIMIT = 20
+_DELIMITERS = ",;\t|"
+_DECLARATION = re.compile(r'"?sep=.?"?\s*', re.IGNORECASE)
+_GUARDED = re.compile(r'="((?:[^"]|"")*)"')
+"""The formula with which an export keeps a spreadsheet from making 007 a number."""
+
+
+class _Header(NamedTuple):
+    line: int
+    names: list[str]
+    delimiter: str
+    spaced: bool
+    """Whether a space follows each delimiter, as people type it."""
+
+
+def read_delimited(path: Path, column: str, notice: Notice = log.warning) -> Iterator[Record | Broken]:
+    """Each row as a mapping from the header's names. The header is the line that has `column`, or else the first."""
+    csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
+    if (header := _header_of(path, column)) is None:
+        return
+    if twice := [name for name, count in Counter(header.names).items() if name and count > 1]:
+        raise UserError(f"{path}, line {header.line}: the column {twice[0]} is a duplicate. Give it once.")
+    with open_text(path, notice) as stream:
+        if any(line.strip(_DELIMITERS + " \n") for line in _titles(list(islice(stream, header.line - 1)))):
+            notice(f"{path}: the header is line {header.line}, and what stands above it is left out")
+        rows = csv.reader(stream, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
+        line, said = header.line, set[str]()
+
+        def once(message: str) -> None:
+            if message not in said:
+                said.add(message)
+                notice(f"{path}, line {line}: {message}")
+
+        try:
+            for cells in rows:
+                if line > header.line and "".join(cells).strip() and (record := _record(line, cells, header, once)):
+                    yield record
+                line = header.line + rows.line_num
+        except csv.Error as error:
+            yield Broken(line, f"{error}. Put a cell that holds a quote in quotes, and double its own")
+
+
+def _titles(lines: list[str]) -> list[str]:
+    return [line for line in lines if not _DECLARATION.fullmatch(line)]
+
+
+def _record(line: int, cells: list[str], header: _Header, notice: Notice) -> Record | Broken | None:
+    names, text = header.names, "".join(cells)
+    if is_damaged(text):
+        return Broken(line, "not valid UTF-8")
+    if any(cells[len(names) :]) or any(names[len(cells) :]):
+        remedy = f". Put a cell that holds {header.delimiter!r} in quotes" * (len(cells) > len(names))
+        return Broken(line, f"{len(cells)} cells under a header of {len(names)}{remedy}")
+    if names[0] in cells[0] and [_name(cell) for cell in cells] == names:
+        notice("the header comes again, and is left out")
+        return None
+    if '="' in text:
+        cells = [found[1].replace('""', '"') if (found := _GUARDED.fullmatch(cell)) else cell for cell in cells]
+    record = dict(zip(names, cells, strict=False))
+    if record.pop("", None) is not None and (unnamed := [n for n, cell in enumerate(cells) if cell and not names[n]]):
+        if unnamed != [0]:
+            return Broken(line, f"column {unnamed[-1] + 1} has no name in the header")
+        notice("the first column has no name, and is left out as the rows' numbers")
+    return Record(line, record)
+
+
+def _name(cell: str) -> str:
+    return cell.lstrip("\ufeff").strip()
+
+
+def _header_of(path: Path, column: str) -> _Header | None:
+    """csv.Sniffer goes by the cells, and prose misleads it."""
+    with open_text(path, lambda _: None) as stream:
+        lines = [stream.readline(2**20) for _ in range(_TITLE_LIMIT + 1)]
+    delimiters = "\t" * (".tsv" in map(str.lower, path.suffixes)) + _DELIMITERS
+    first: _Header | None = None
+    widest_title = 1
+    for number, line in enumerate(lines, start=1):
+        if not line.strip(_DELIMITERS + ' "\n') or _DECLARATION.fullmatch(line):
+            continue
+        readings = [_split(number, line, delimiter) for delimiter in delimiters]
+        fitting = [each for each in readings if column.lower() in map(str.lower, each.names)]
+        header = max(fitting or readings, key=lambda each: len(each.names))
+        width = sum(map(bool, header.names))
+        # A line that is as wide as one above it is a row of that header, whatever its cells say.
+        if fitting and (width > widest_title or widest_title == 1 or header.delimiter != (first or header).delimiter):
+            return header
+        first, widest_title = first or header, max(widest_title, width)
+    return first
+
+
+def _split(number: int, line: str, delimiter: str) -> _Header:
+    spaced = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=spaced))
+    return _Header(number, [_name(cell) for cell in cells], delimiter, spaced)
