@@ -1,30 +1,60 @@
 """Keeps the checkpoint that validates best."""
 
-import math
-import os
-from pathlib import Path
-from typing import Literal
+import logging
+from typing import Any, Literal
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from selftaught.callbacks.best import KeepsBest
+from selftaught.errors import UserError, did_you_mean, listed
+from selftaught.files.class_paths import Recorded
+from selftaught.run import loop
+
+log = logging.getLogger(__name__)
 
 
-class BestCheckpoint(Callback):
-    """Saves `checkpoints/best.ckpt` at each validation that is the best so far.
+class BestCheckpoint(Recorded, KeepsBest):
+    """Saves `checkpoints/best.ckpt` at each validation that is the best so far. That of step 0 counts for no best.
 
     Args:
-        monitor: The figure of validation to go by.
+        monitor: The figure of validation to go by. A tie goes to the later checkpoint.
         mode: Whether the highest figure is the best, or the lowest.
     """
 
     def __init__(self, monitor: str = "val/reward", mode: Literal["max", "min"] = "max") -> None:
+        if mode not in ("max", "min"):
+            raise UserError(f"mode is {mode!r}; set it to max or min.")
         self.monitor, self.mode = monitor, mode
-        self.best = -math.inf
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """It saves what the others have made of a validation, and the run's own checkpoint must know its result."""
+        others = [each for each in trainer.callbacks if each is not self]  # type: ignore[attr-defined]
+        for other in (each for each in others if isinstance(each, KeepsBest)):
+            raise UserError(f"{type(other).__name__} already keeps best.ckpt. For a second best, use ModelCheckpoint.")
+        place = next((place for place, each in enumerate(others) if isinstance(each, Checkpoint)), len(others))
+        trainer.callbacks = [*others[:place], self, *others[place:]]  # type: ignore[attr-defined]
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.enable_validation and trainer.is_global_zero:
+            log.warning(
+                "The run does not validate, so it keeps no best checkpoint. Set the Trainer's val_check_interval."
+            )
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking and self.monitor in trainer.callback_metrics:
-            value = float(trainer.callback_metrics[self.monitor]) * (1 if self.mode == "max" else -1)
-            if value >= self.best:
-                self.best, folder = value, Path(trainer.default_root_dir) / "checkpoints"
-                trainer.save_checkpoint(folder / "best.partial", weights_only=False)
-                if trainer.is_global_zero:
-                    os.replace(folder / "best.partial", folder / "best.ckpt")
+        if trainer.state.fn != "fit" or (trainer.sanity_checking and not loop.sanity_check_is_whole(trainer)):
+            return
+        figures = loop.validation_figures(trainer)
+        # Ranks differ on a figure that was logged without `sync_dist`.
+        value = trainer.strategy.broadcast(figures.get(self.monitor))
+        if value is None and self.best_step is None:
+            hint = f"{did_you_mean(self.monitor, figures)} It logs: {listed(sorted(figures), 40) or 'nothing'}."
+            raise UserError(f"BestCheckpoint monitors {self.monitor}, which validation does not log. {hint.lstrip()}")
+        if value is not None and trainer.global_step and not (trainer.sanity_checking or trainer.fast_dev_run):  # type: ignore[attr-defined]
+            self._offer(trainer, value if self.mode == "max" else -value)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._best_state() | {"monitor": self.monitor, "mode": self.mode}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._load_best(state_dict, (state_dict["monitor"], state_dict["mode"]) == (self.monitor, self.mode))

@@ -1,15 +1,17 @@
 """Saves a run at the moments from which Lightning resumes exactly, and keeps `metrics.csv` in step with it."""
 
 import logging
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, Timer
 
-from selftaught.errors import SaveError, UserError
-from selftaught.run import checkpoints, loop
+from selftaught.callbacks.best import KeepsBest, path_of_best
+from selftaught.errors import InterruptionError, SaveError, UserError
+from selftaught.run import branches, checkpoints, loop
 from selftaught.run.directory import METRICS, Directory
 from selftaught.run.metrics_file import MetricsFile, Row
 from selftaught.run.protocols import HasMilestones
@@ -29,6 +31,9 @@ class Checkpointer(Checkpoint):
 
     A save waits for the last hook of its step: the end of the batch, of the validation that follows the batch, or of
     the epoch. A request to stop, from `max_time`, a signal or another callback, waits for that save.
+
+    An `InterruptionError` saves the last finished step. If it came out of that step's validation, the checkpoint says
+    that one is `owed`, and the resumed run begins with it.
     """
 
     def __init__(self, directory: Directory, every_n_train_steps: int, keep: int | None) -> None:
@@ -44,6 +49,17 @@ class Checkpointer(Checkpoint):
         self._at_epoch_end = False
         self._muted: tuple[int, int | float] | None = None
         self._saving: dict[str, Any] | None = None
+        self._settled_at: int | None = None
+        """The batches begun when the last step was over. None while no training is under way."""
+        self._spare: int | None = None
+        """The step that is staged, because a validation in the middle of the next might be interrupted."""
+        self._interrupted = self._owed = False
+        self._undo: Callable[[], None] | None = None
+
+    @property
+    def best_model_path(self) -> str:
+        """What Lightning's `ckpt_path="best"` opens."""
+        return str(path) if (path := path_of_best(self.run_dir)).is_file() else ""
 
     def claim(self, trainer: Trainer) -> None:
         if trainer.is_global_zero:
@@ -55,18 +71,57 @@ class Checkpointer(Checkpoint):
             self.claim(trainer)
 
     def on_fit_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._undo is not None:
+            self._undo()
+        self._settled_at = self._undo = None
+        self._owed = False
         self.directory.release()
 
-    on_exception = on_fit_end
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        try:
+            if isinstance(exception, InterruptionError) and trainer.state.fn == "fit":
+                exception.args = (f"{exception}\n{self._rescue(trainer)}",)
+        finally:
+            self.on_fit_end()
+
+    def _rescue(self, trainer: Trainer) -> str:
+        """Save the last finished step if that can be exact, and say how the run goes on."""
+        step = trainer.global_step
+        between_steps = self._settled_at == loop.batches_begun(trainer)
+        after_step = trainer.validating and loop.ends_step(trainer)
+        try:
+            if self._settled_at is not None and step > self._saved_step:
+                if self._spare == step:
+                    self._save(trainer, None, staged=True)
+                elif between_steps or after_step:
+                    self._interrupted, self._owed = True, not between_steps
+                    self._save(trainer, None)
+        except (SaveError, UserError) as error:
+            return str(error)
+        finally:
+            self._interrupted = False
+        if not (saved := step if self._settled_at is None else self._saved_step):
+            return "No step is saved, so the same command starts the run again."
+        why = "That came in the middle of a step. " * (saved < step)
+        return f"{why}The run is saved at step {saved}, and the same command resumes it, with --run_dir {self.run_dir}."
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._owed:
+            self._undo = loop.validate_first(trainer)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoints.check_format(checkpoint)
         self._restored_row = checkpoint.get(checkpoints.HEADER, {}).get("metrics_row", {})
         self._stopped = checkpoints.early_stop(checkpoint.get("callbacks", {}).values())
+        owed = trainer.state.fn == "fit" and checkpoint.get(checkpoints.HEADER, {}).get("owed", False)
+        self._owed = owed and branches.at(trainer, checkpoint) is None  # a parent's validation is the parent's
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         finished = loop.finished(trainer) or early_stop(trainer) is not None
         checkpoints.header(checkpoint, pl_module).update(finished=finished, metrics_row=dict(self.metrics.last_row))
+        if self._interrupted:
+            loop.close_step(trainer, checkpoint)
+            checkpoints.header(checkpoint).update({"finished": False, "owed": True} if self._owed else {})
         # max_time then limits each start and not their sum, so the same command always makes progress.
         checkpoint["callbacks"].pop(Timer.__qualname__, None)
         if self._at_epoch_end:
@@ -80,13 +135,15 @@ class Checkpointer(Checkpoint):
                 f"{self.run_dir} already holds a run. Pass ckpt_path=run.checkpoint() to resume it, "
                 "or choose another directory."
             )
-        self._saved_step = trainer.global_step
+        self._saved_step, self._settled_at, self._spare = trainer.global_step, loop.batches_begun(trainer), None
         self._pausing, self._starting = False, True
         data = trainer.datamodule  # type: ignore[attr-defined]
         self._milestones = data if isinstance(data, HasMilestones) else None
         _try_state(trainer)
         if trainer.is_global_zero:
             self._rewind(trainer.global_step, Path(trainer.ckpt_path) if trainer.ckpt_path else None)
+        for keeper in (each for each in trainer.callbacks if isinstance(each, KeepsBest)):  # type: ignore[attr-defined]
+            keeper.recover(trainer, self.folder)
         if self._stopped:
             log.warning("The run in %s has finished. %s", self.run_dir, self._stopped)
             trainer.should_stop = True
@@ -140,9 +197,18 @@ class Checkpointer(Checkpoint):
         )
         periodic = step // self.every_n_train_steps > self._saved_step // self.every_n_train_steps
         milestone = self._milestones.milestone if self._milestones else None
-        if step > self._saved_step and (stopping or at_limit or periodic or milestone):
+        if self._spare is not None and trainer.is_global_zero:
+            self.folder.staging.unlink(missing_ok=True)
+        self._settled_at, self._spare = loop.batches_begun(trainer), None
+        if self._owed or (step > self._saved_step and (stopping or at_limit or periodic or milestone)):
+            self._owed = False
             self.metrics.log_metrics(unwritten, loop.logged_step(trainer) - self._at_epoch_end)
             self._save(trainer, milestone)
+        elif getattr(trainer.datamodule, "INTERRUPTIBLE", False) and loop.validation_splits_next_step(trainer):  # type: ignore[attr-defined]
+            self.metrics.log_metrics(unwritten, loop.logged_step(trainer) - self._at_epoch_end)
+            with self._writing(trainer):
+                self._stage(trainer)
+            self._spare = step
         if stopping:
             trainer.should_stop = True
             if not loop.finished(trainer):
@@ -159,20 +225,26 @@ class Checkpointer(Checkpoint):
             checkpoint, self._saving = self._saving, None
             require_storable(checkpoint)
 
-    def _save(self, trainer: Trainer, milestone: str | None) -> None:
-        try:
-            self._stage(trainer)
+    def _save(self, trainer: Trainer, milestone: str | None, staged: bool = False) -> None:
+        with self._writing(trainer):
+            if not staged:
+                self._stage(trainer)
             if trainer.is_global_zero:
                 self.metrics.sync()
                 self.folder.publish(trainer.global_step, self.keep, milestone)
+        trainer.strategy.barrier()
+        self._saved_step = trainer.global_step
+
+    @contextmanager
+    def _writing(self, trainer: Trainer) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             self.folder.discard_partial()
             raise SaveError(
                 f"Cannot save step {trainer.global_step} in {self.folder.path}: {error.strerror or error}. "
                 f"Make room, and the same command resumes from step {self._saved_step}."
             ) from error
-        trainer.strategy.barrier()
-        self._saved_step = trainer.global_step
 
 
 def _try_state(trainer: Trainer) -> None:

@@ -1,21 +1,18 @@
 """Scores a policy on fixed seeds as it trains, and keeps the best checkpoint."""
 
-import math
-import os
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 
+from selftaught.callbacks.best import KeepsBest
 from selftaught.callbacks.periodic import EveryEnvSteps
 from selftaught.errors import UserError, require_at_least
-from selftaught.files.storage import sync
 from selftaught.rl.protocols import Episodic
 from selftaught.run import loop
 
 
-class Evaluation(EveryEnvSteps):
+class Evaluation(EveryEnvSteps, KeepsBest):
     """Plays the validation seeds, logs `eval/...`, and saves `checkpoints/best.ckpt` at each new best.
 
     It also plays them before the first step, unless the Trainer's `num_sanity_val_steps` is 0. That counts for no best.
@@ -28,8 +25,6 @@ class Evaluation(EveryEnvSteps):
     """
 
     LATE_METRICS: tuple[str, ...] = ("eval/",)
-    _IN_A_BRANCH: ClassVar[dict[str, Any]] = {"best": -math.inf}
-    """The parent's best checkpoint stays with the parent."""
 
     def __init__(
         self,
@@ -43,7 +38,6 @@ class Evaluation(EveryEnvSteps):
         self.episodes = episodes
         self.max_steps = max_steps
         self.monitor = monitor.removeprefix("eval/")
-        self.best = -math.inf
         self._untrained: dict[str, float] = {}
 
     def _play(self, data: Episodic) -> dict[str, float]:
@@ -68,17 +62,11 @@ class Evaluation(EveryEnvSteps):
         loop.measure(trainer, scores := {f"eval/{name}": value for name, value in summary.items()})
         loop.log_row(trainer, scores | {"train/env_steps": data.env_steps}, always=True)
         trainer.progress_bar_metrics[f"eval/{self.monitor}"] = summary[self.monitor]
-        if summary[self.monitor] >= self.best:
-            self.best = summary[self.monitor]
-            folder = Path(trainer.default_root_dir) / "checkpoints"
-            trainer.save_checkpoint(staging := folder / "best.partial", weights_only=False)
-            if trainer.is_global_zero:
-                sync(staging)
-                os.replace(staging, folder / "best.ckpt")
+        self._offer(trainer, summary[self.monitor])
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"best": self.best, "monitor": self.monitor}
+        return super().state_dict() | self._best_state() | {"monitor": self.monitor}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self.best = state_dict["best"] if state_dict["monitor"] == self.monitor else -math.inf
+        self._load_best(state_dict, state_dict["monitor"] == self.monitor)

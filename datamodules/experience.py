@@ -39,7 +39,7 @@ class Experience(Recorded, LightningDataModule, ABC):
 
     A subclass writes `next_batch`, and returns whatever it remembers from `shared_state` and `rank_state`. It then
     resumes exactly, on one rank or many, provided that it draws its random numbers from the generators offered here or
-    from torch's global one, which is seeded anew for each batch.
+    from torch's global one, which is seeded anew for each batch and each validation.
 
     Args:
         total_steps: Optimiser steps in the whole run, which is also the horizon of schedules. Null never ends.
@@ -47,6 +47,8 @@ class Experience(Recorded, LightningDataModule, ABC):
 
     BUDGET = "total_steps"
     """The setting that ends the run."""
+    INTERRUPTIBLE = True
+    """Whether a validation may raise `InterruptionError`. One in the middle of a step then costs a spare checkpoint."""
     _BATCH_SIZES: tuple[str, ...] = ()
     """The settings whose product is what a batch adds to `_handed_out`."""
     _carried = 0
@@ -258,8 +260,12 @@ class Experience(Recorded, LightningDataModule, ABC):
         return []
 
     def _seed_batch(self) -> np.random.Generator:
+        return self._seed()
+
+    def _seed(self, *purpose: int) -> np.random.Generator:
         trainer = self.attached
-        rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(1, trainer.global_rank, self.cursor)))
+        key = (1, trainer.global_rank, self.cursor, *purpose)
+        rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))
         # torch.manual_seed also visits every accelerator backend, which costs more than a small batch's dropout.
         on_cpu = trainer.strategy.root_device.type == "cpu"
         (torch.default_generator if on_cpu else torch).manual_seed(int(rng.integers(2**63)))
@@ -311,6 +317,13 @@ class Once:
 
 class FixedKey(Callback):
     """Lightning files a DataModule's state under its class name, and silently drops it if the class is renamed."""
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A resumed run may begin with a validation, which then has no batch before it."""
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        in_training = trainer.state.fn == "fit" and not trainer.sanity_checking
+        if in_training and isinstance(data, Experience) and data.INTERRUPTIBLE:
+            data._seed(0)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         data = trainer.datamodule  # type: ignore[attr-defined]

@@ -4,7 +4,7 @@ Beside the strategies, the monitors and `branch_loop`, only this file touches Li
 tests/test_loop.py fails when that changes.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -219,3 +219,54 @@ def realign(trainer: Trainer) -> None:
     """Lightning guesses from the validation interval whether a restored step was counted, and errs if that changed."""
     if trainer.lightning_module.automatic_optimization:
         trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
+
+
+def batches_begun(trainer: Trainer) -> int:
+    return trainer.fit_loop.epoch_loop.batch_progress.total.ready
+
+
+def validation_splits_next_step(trainer: Trainer) -> bool:
+    """Whether Lightning will validate between two of the batches that the next optimiser step accumulates."""
+    accumulated, every = trainer.accumulate_grad_batches, trainer.val_check_batch
+    if accumulated == 1 or not every or not trainer.enable_validation:
+        return False
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    in_epoch = 0 if progress.is_last_batch else progress.current.ready
+    done = progress.total.ready if trainer.check_val_every_n_epoch is None else in_epoch
+    return any((done + more) % every == 0 for more in range(1, accumulated))
+
+
+def close_step(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Make a checkpoint from after an exception resume like one from its step's last hook."""
+    loop = checkpoint["loops"]["fit_loop"]
+    for name in ("total", "current"):
+        counts = loop["epoch_loop.val_loop.batch_progress"][name]
+        counts.update(dict.fromkeys(counts, counts["completed"]))
+    loop["epoch_loop.batch_progress"]["is_last_batch"] = False
+    if not trainer.validating and validation_follows(trainer):  # a resume then counts the step once more
+        loop["epoch_loop.state_dict"]["_batches_that_stepped"] -= 1
+
+
+def validate_first(trainer: Trainer) -> Callable[[], None]:
+    """Make a resumed run begin with the validation that follows its last batch. Returns what undoes that."""
+    loop = trainer.fit_loop.epoch_loop
+    limit, loop.max_steps = loop.max_steps, -1  # or a run that is at its limit would not start
+
+    def undo() -> None:
+        if vars(loop).pop("_should_check_val_fx", None):
+            loop.max_steps = limit
+            del loop.advance
+
+    def advance(fetcher: Any) -> None:
+        loop.val_loop.restarting = False
+        loop.batch_progress.is_last_batch = loop.batch_progress.current.ready == trainer.num_training_batches
+        trainer.should_stop |= finished(trainer)
+
+        def is_due(fetcher: Any) -> bool:
+            undo()
+            return trainer.enable_validation
+
+        vars(loop)["_should_check_val_fx"] = is_due
+
+    vars(loop).update(advance=advance, _should_check_val_fx=loop._should_check_val_fx)
+    return undo
