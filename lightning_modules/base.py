@@ -17,6 +17,7 @@ from selftaught.files.class_paths import Recorded
 from selftaught.run import branches, checkpoints, loop, settings
 from selftaught.strategies import shards
 from selftaught.strategies.base import require_supported
+from selftaught.strategies.precision import keep_float32
 
 log = logging.getLogger(__name__)
 _NOT_OF_THE_MODEL = ("transformers_version", "architectures", "dtype", "torch_dtype", "use_cache")
@@ -92,6 +93,25 @@ class Learner(Recorded, LightningModule):
     def setup(self, stage: str) -> None:
         self.require_data(self.source)
         require_supported(self.trainer)
+        self._choose_precision()
+
+    @property
+    def trains_in_float32(self) -> bool:
+        """Whether the weights that train stay float32 under `bf16-true`, as a pretrained model's must."""
+        return getattr(self.architecture, "TRAINS_IN_FLOAT32", False)
+
+    def _choose_precision(self) -> None:
+        if self.trains_in_float32:
+            keep_float32(self.trainer)
+
+    def _note_precision(self) -> None:
+        trainer, halved = self.trainer, any(weight.dtype == torch.bfloat16 for weight in self.parameters())
+        asked = trainer.precision == "bf16-true" and trainer.state.fn == "fit"
+        if asked and self.trains_in_float32 and not halved and trainer.is_global_zero:
+            log.warning(
+                "Weights that train stay float32, since bfloat16 would round most updates away. "
+                "Here all of them train, so bf16-true is the same as bf16-mixed."
+            )
 
     def configure_model(self) -> None:
         if self._built or self._trainer is None:
@@ -108,6 +128,7 @@ class Learner(Recorded, LightningModule):
             shards.require_fit(self, weights := self._starting_weights(path), origin)
             self._require_design(design, origin)
             self.load_state_dict(weights)
+        self._note_precision()
 
     # What the weights compute
 
@@ -126,6 +147,8 @@ class Learner(Recorded, LightningModule):
         """A module that was given no network takes the one that its weights were trained as."""
         if self._may_adopt and design is not None and design != self._design():
             self.architecture = self._rebuilt(design)
+            if self._trainer is not None:
+                self._choose_precision()
 
     def _rebuilt(self, design: Any) -> Any:
         owner = next(each for each in type(self).__mro__ if "CHECKPOINT_KEY" in vars(each))

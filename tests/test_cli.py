@@ -10,6 +10,7 @@ from support import TWO_RANKS, checkpoint_of, rows_of, spawn, spawn_cold
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from selftaught.cli import configs
+from selftaught.run.checkpoints import FORMAT_VERSION
 
 
 @pytest.mark.quick
@@ -177,7 +178,7 @@ def test_a_folder_of_the_users_own_is_not_overwritten(cli, fit):
 def test_a_checkpoint_of_a_newer_format_is_refused(cli, fit):
     cli(*fit, "--run_dir", "run", "--trainer.max_steps", 2)
     checkpoint = checkpoint_of("run")
-    checkpoint["selftaught"]["format"] += 1
+    checkpoint["selftaught"]["format"] = FORMAT_VERSION + 1
     torch.save(checkpoint, "run/checkpoints/last.ckpt")
     assert "Upgrade selftaught" in cli(*fit, "--run_dir", "run", status=2).err
 

@@ -16,23 +16,33 @@ from selftaught.run.checkpoints import FORMAT_VERSION
 from selftaught.unroll.store import Store
 
 RUNS = [
-    pytest.param("curriculum", marks=pytest.mark.quick),
-    "ppo",
-    pytest.param("reptile", marks=pytest.mark.quick),
-    pytest.param("rlvr", marks=[pytest.mark.quick, pytest.mark.sandbox]),
-    pytest.param("unroll", marks=needs("clang-19", "llvm-mca-19")),
+    pytest.param(1, "curriculum", marks=pytest.mark.quick),
+    (1, "ppo"),
+    pytest.param(1, "reptile", marks=pytest.mark.quick),
+    pytest.param(1, "rlvr", marks=[pytest.mark.quick, pytest.mark.sandbox]),
+    pytest.param(1, "unroll", marks=needs("clang-19", "llvm-mca-19")),
+    pytest.param(2, "rlvr", marks=[pytest.mark.quick, pytest.mark.sandbox]),
 ]
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1), autouse=True)
-def stored(request, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED / f"format-{request.param}", "stored", symlinks=True))
+@pytest.fixture
+def stored(number, monkeypatch):
+    """A later format's runs read the inputs of the first."""
+    monkeypatch.chdir(shutil.copytree(STORED, Path("stored"), symlinks=True) / f"format-{number}")
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_stored_run_resumes_as_it_would_have_gone_on(cli, name):
+@pytest.mark.quick
+def test_each_format_has_a_stored_run():
+    assert {each.name for each in STORED.iterdir()} == {f"format-{n + 1}" for n in range(FORMAT_VERSION)}
+
+
+@pytest.mark.parametrize(("number", "name"), RUNS)
+def test_a_stored_run_resumes_as_it_would_have_gone_on(cli, stored, number, name):
     before, rows = checkpoint_of(name), rows_of(name)
-    torch.testing.assert_close(selftaught.load(name).state_dict(), before["state_dict"], rtol=0, atol=0)
+    assert before["selftaught"]["format"] == number
+    loaded = selftaught.load(name).state_dict()
+    assert (loaded.keys() == before["state_dict"].keys()) == (number == 1)
+    torch.testing.assert_close({key: loaded[key] for key in before["state_dict"]}, before["state_dict"], rtol=0, atol=0)
     step = before["global_step"]
     assert f"from step {step}" in cli("fit", "--run_dir", name, "--trainer.max_steps", step + 2).err
     assert checkpoint_of(name)["global_step"] == step + 2
@@ -45,6 +55,7 @@ def test_a_stored_run_resumes_as_it_would_have_gone_on(cli, name):
 
 
 @pytest.mark.quick
-def test_a_stored_measurement_is_found(monkeypatch):
+@pytest.mark.parametrize("number", [1])
+def test_a_stored_measurement_is_found(stored, monkeypatch):
     monkeypatch.setattr(platform, "node", lambda: "example")
     assert Store("store").remember("times", "key", "search", pytest.fail) == {"seconds": [[0.5, 0.25]]}

@@ -1,5 +1,6 @@
 """Tiny causal models that know the form of every answer, and choose its content at random."""
 
+import functools
 import json
 import random
 
@@ -67,7 +68,8 @@ def _transcripts(style, count):
         yield STYLES[style].message(task), STYLES[style].opening(task), reply
 
 
-def untrained(folder, architecture="Llama", style="brief", chat=True, **settings):
+@functools.cache
+def _tokenizer(style):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -75,7 +77,11 @@ def untrained(folder, architecture="Llama", style="brief", chat=True, **settings
         vocab_size=500, initial_alphabet=alphabet, special_tokens=["<end>"], show_progress=False
     )
     tokenizer.train_from_iterator([" ".join(each) for each in _transcripts(style, 100)], trainer)
-    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>")
+    return tokenizer
+
+
+def untrained(folder, architecture="Llama", style="brief", chat=True, **settings):
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=_tokenizer(style), eos_token="<end>")
     wrapped.chat_template = CHAT if chat else None
     wrapped.save_pretrained(folder)
     sizes = {"vocab_size": 512, "hidden_size": 48, "num_hidden_layers": 2, "bos_token_id": 0, "eos_token_id": 0}

@@ -9,7 +9,10 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
+from typing import Literal
 
+import torch
+from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from selftaught.cli import configs, stored
@@ -17,6 +20,7 @@ from selftaught.cli.assembly import fitting_weights, hand_over_settings, parse, 
 from selftaught.cli.fit import fit
 from selftaught.cli.parser import Parsed
 from selftaught.errors import UserError
+from selftaught.files import hub
 from selftaught.files.storage import cache_root
 from selftaught.machine.console import printable
 from selftaught.run import checkpoints, settings
@@ -25,13 +29,26 @@ from selftaught.run.protocols import Downloads
 log = logging.getLogger(__name__)
 
 
+class _Exporting(Parsed):
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
+        parser.add_argument(
+            "--adapter", action="store_true", help="Write a LoRA run's adapter alone, which PEFT and vLLM load."
+        )
+        parser.add_argument(
+            "--dtype",
+            type=Literal["float32", "bfloat16", "float16"] | None,
+            help="The type of an exported Hugging Face model's weights. Null is the pretrained model's.",
+        )
+
+
 def run(command: str, arguments: list[str]) -> None:
     _quieten_lightning()
     sys.path.append(os.getcwd())  # for class paths into the user's own modules
     given, flags = _split(arguments)
     layers = [configs.read(configs.find(name)) for name in given.config]
     if any(flag in ("-h", "--help") or flag.partition("=")[0].endswith(".help") for flag in flags):
-        Parsed(command, layers, flags, Path())
+        (_Exporting if command == "export" else Parsed)(command, layers, flags, Path())
     for name in ("run_dir", "ckpt_path", "branch_from", "skip_steps"):
         values = [vars(given)[name], *(layer.pop(name, None) for layer in reversed(layers))]
         vars(given)[name] = next((str(each) for each in values if each is not None), None)
@@ -120,16 +137,12 @@ def _evaluate(command: str, given: argparse.Namespace, layers: list[configs.Laye
             raise UserError("export needs --run_dir.")
         else:
             run_dir = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if command == "export" and checkpoint is not None:
+            _export(_Exporting(command, layers, flags, run_dir), checkpoint)
+            return
         parsed = parse(command, layers, flags, run_dir)
         if checkpoint is None:
             log.info("Without --run_dir, this uses the weights that a new run would start from.")
-        if command == "export" and checkpoint is not None:
-            _export(
-                parsed,
-                checkpoint,
-                Path(parsed.config.out or run_dir / getattr(parsed.model, "EXPORT_NAME", "export")).expanduser(),
-            )
-            return
         prepare(parsed, command)
         hand_over_settings(parsed)
         options = {} if command == "predict" else {"verbose": False}
@@ -148,11 +161,19 @@ def _table(metrics: dict[str, float]) -> str:
     return "\n".join(f"{name:<{width}}  {metrics[name]:.{0 if metrics[name].is_integer() else 4}f}" for name in names)
 
 
-def _export(parsed: Parsed, path: Path, folder: Path) -> None:
-    if not hasattr(parsed.model, "export"):
-        raise UserError(f"{type(parsed.model).__name__} has no export method.")
+def _export(parsed: Parsed, path: Path) -> None:
+    model, adapter, dtype = parsed.model, parsed.config.adapter, parsed.config.dtype
+    if not hasattr(model, "export"):
+        raise UserError(f"{type(model).__name__} has no export method.")
+    if adapter and not hasattr(model, "export_adapter"):
+        raise UserError(f"{type(model).__name__} trains no adapter. Export it without --adapter.")
+    if dtype and (adapter or not getattr(model, "trains_in_float32", False)):
+        raise UserError("--dtype is for the whole export of a pretrained model. Leave it out.")
+    name = "adapter" if adapter else getattr(model, "EXPORT_NAME", "export")
+    folder = Path(parsed.config.out or parsed.run_dir / name).expanduser()
     checkpoint = checkpoints.load(path)
-    parsed.model.on_load_checkpoint(checkpoint)
-    parsed.model.load_state_dict(checkpoint["state_dict"])
-    parsed.model.export(folder)
+    model.on_load_checkpoint(checkpoint)
+    model.load_state_dict(checkpoint["state_dict"])
+    with hub.exporting_as(getattr(torch, dtype)) if dtype else contextlib.nullcontext():
+        (model.export_adapter if adapter else model.export)(folder)
     log.info("Exported step %d to %s.", checkpoint["global_step"], folder)

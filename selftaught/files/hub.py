@@ -2,6 +2,8 @@
 
 import copy
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 from selftaught.errors import UserError
 
 building_hollow = ContextVar("building_hollow", default=False)
+_export_dtype: ContextVar[Any] = ContextVar("export_dtype", default=None)
 
 
 def from_pretrained(auto_class: str, name: str, **options: Any) -> Any:
@@ -26,7 +29,7 @@ def from_pretrained(auto_class: str, name: str, **options: Any) -> Any:
             options["device_map"] = "meta"  # so that the weights are not even read
     try:
         return getattr(transformers, auto_class).from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         reason = str(error).strip().partition("\n")[0]
         if os.environ.get("HF_HUB_OFFLINE", "0") not in ("", "0") and not os.path.isdir(name):
             reason += " HF_HUB_OFFLINE is set: run `selftaught prepare` with this config where there is a network."
@@ -48,14 +51,31 @@ def commit_of(name: str, revision: str | None) -> str | None:
     return getattr(found, "resolved", found)
 
 
-def stored_dtypes(name: str, revision: str | None) -> dict[str, Any]:
-    """The type of each of a model's weights, as transformers loads them when it is asked for none."""
-    model = from_pretrained("AutoModelForCausalLM", name, revision=revision, dtype="auto", device_map="meta")
+@contextmanager
+def exporting_as(dtype: Any) -> Iterator[None]:
+    """Exports have this type. It is no argument, because `export` is a method that users' subclasses override."""
+    token = _export_dtype.set(dtype)
+    try:
+        yield
+    finally:
+        _export_dtype.reset(token)
+
+
+def export_dtypes(name: str, revision: str | None) -> dict[str, Any]:
+    """Each weight's type as transformers loads the model: by default as it is stored. Some may stay float32."""
+    dtype = _export_dtype.get() or "auto"
+    model = from_pretrained("AutoModelForCausalLM", name, revision=revision, dtype=dtype, device_map="meta")
     return {key: value.dtype for key, value in model.state_dict().items()}
 
 
-def save_model(model: Any, weights: dict[str, Any], folder: Path) -> None:
-    """`model.save_pretrained` with other weights, whose type and ties the folder's config then states."""
+def save_model(model: Any, weights: dict[str, Any], folder: Path, dtypes: dict[str, Any]) -> None:
+    """`model.save_pretrained` with `weights` in the types `dtypes`. The config then states their type and ties."""
+    places = {name: (value.data_ptr(), value.shape, value.stride()) for name, value in weights.items()}
+    converted = {}
+    for name, value in weights.items():
+        if places[name] not in converted:
+            converted[places[name]] = value.to("cpu", dtypes.get(name, value.dtype))
+    weights = {name: converted[place] for name, place in places.items()}
     largest = max((each for each in weights.values() if each.is_floating_point()), key=lambda each: each.numel())
     untied = any(weights.get(one) is not weights.get(other) for one, other in model.all_tied_weights_keys.items())
     model.save_pretrained(folder, state_dict=dict(weights))

@@ -23,7 +23,10 @@ from selftaught.files.aside import set_aside
 from selftaught.files.class_paths import class_of, path_of
 from selftaught.files.storage import replacing, sync
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest that is read. A checkpoint has the lowest number that fits, so older releases open what they can."""
+WHOLE, WITHOUT_BASE = 1, 2
+"""The formats. The second leaves out the pretrained weights under adapters."""
 HEADER = "selftaught"
 """The key of our part of a checkpoint, which docs/architecture.md lists."""
 
@@ -38,7 +41,7 @@ class DamagedCheckpointError(UserError):
 
 def header(checkpoint: dict[str, Any], module: object = None) -> dict[str, Any]:
     """Our part of a checkpoint that is being saved, stamped with the format version and the module's class."""
-    own = checkpoint.setdefault(HEADER, {"format": FORMAT_VERSION})
+    own = checkpoint.setdefault(HEADER, {"format": WHOLE})
     if module is not None:
         own.update(module=class_of(module).__name__, class_path=path_of(class_of(module)))
     return own
@@ -52,7 +55,7 @@ def early_stop(callbacks: Iterable[dict[str, Any]]) -> str | None:
 
 
 def check_format(checkpoint: dict[str, Any], name: object = "The checkpoint") -> None:
-    version = checkpoint.get(HEADER, {}).get("format", FORMAT_VERSION)
+    version = checkpoint.get(HEADER, {}).get("format", WHOLE)
     if version > FORMAT_VERSION:
         raise UserError(
             f"{name} has format {version}, and this selftaught reads up to {FORMAT_VERSION}. Upgrade selftaught."

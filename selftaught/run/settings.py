@@ -6,8 +6,9 @@ import logging
 import os
 import pkgutil
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 from lightning.pytorch import Trainer
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 Layer = dict[str, Any]
 FILE = "config.yaml"
 _UNKNOWN = object()
+_PLAIN = bool | int | float | str | None
 _FIXED_IN_TRAINER = (
     "accumulate_grad_batches",
     "gradient_clip_algorithm",
@@ -90,9 +92,22 @@ def _default(key: str, flat: dict[str, Any]) -> Any:
     owner, _, name = key.rpartition(".")
     with suppress(ImportError, AttributeError, ValueError, KeyError, TypeError):
         kind = Trainer if owner == "trainer" and name in _FIXED_IN_TRAINER else pkgutil.resolve_name(flat[owner])
-        if isinstance(default := inspect.signature(kind).parameters[name].default, bool | int | float | str | None):
+        if isinstance(default := inspect.signature(kind).parameters[name].default, _PLAIN):
             return default
     return _UNKNOWN
+
+
+def _completed(key: str, flat: dict[str, Any]) -> Any:
+    """A setting's value. One that is a dataclass has the defaults of the fields that it leaves out."""
+    owner, _, name = key.rpartition(".")
+    if isinstance(value := flat[key], dict):
+        with suppress(ImportError, AttributeError, ValueError, KeyError, TypeError):
+            hints = (
+                inspect.get_annotations(each.__init__).get(name) for each in pkgutil.resolve_name(flat[owner]).mro()
+            )
+            for group in (each for hint in hints for each in (hint, *get_args(hint)) if is_dataclass(each)):
+                return {each.name: each.default for each in fields(group) if isinstance(each.default, _PLAIN)} | value
+    return value
 
 
 def changes(saved: Layer, current: Layer) -> dict[str, tuple[Any, Any]]:
@@ -100,7 +115,7 @@ def changes(saved: Layer, current: Layer) -> dict[str, tuple[Any, Any]]:
     before, after = flatten(grouped(saved)), flatten(grouped(current))
     found: dict[str, tuple[Any, Any]] = {}
     for key in sorted(before.keys() | after.keys()):
-        pair = tuple(flat[key] if key in flat else _default(key, flat) for flat in (before, after))
+        pair = tuple(_completed(key, flat) if key in flat else _default(key, flat) for flat in (before, after))
         if key not in before and key.rpartition(".")[0] in found and after[key] != _default(key, after):
             found[key] = (None, after[key])  # an argument of a class that is new
         elif _UNKNOWN not in pair and not _same(*pair):

@@ -9,11 +9,11 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy, Strategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy, Strategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -24,6 +24,8 @@ from selftaught.run.protocols import Layered
 from selftaught.strategies import shards
 from selftaught.strategies.muon import Muon
 from selftaught.strategies.shards import Piece
+
+T = TypeVar("T")
 
 
 class Sharded(Recorded, Strategy):
@@ -124,8 +126,9 @@ class Sharded(Recorded, Strategy):
         if any(shards.piece_of(weight) for weight in self._module.parameters()):  # as in `test` after `fit`
             shards.require_fit(self._module, weights, "The checkpoint")
             for name, tensor in self._module.state_dict(keep_vars=True).items():
-                if piece := shards.piece_of(tensor):
-                    piece.within(piece.holder).copy_(piece.cut_from(weights.pop(name)))
+                # The module gives its own piece for a weight that the checkpoint leaves out.
+                if (piece := shards.piece_of(tensor)) and not shards.piece_of(whole := weights.pop(name)):
+                    piece.within(piece.holder).copy_(piece.cut_from(whole))
             strict = False
         with self.model_sharded_context():
             self._module.load_state_dict(weights, strict=strict)
@@ -163,6 +166,26 @@ def in_step(trainer: Trainer | None, model: nn.Module, idle: Callable[[], object
     Where layers are split, a rank that has finished makes passes with `idle` until the others have too.
     """
     return trainer.strategy.in_step(model, idle) if trainer and splits_layers(trainer) else nullcontext()  # type: ignore[attr-defined]
+
+
+def from_first_rank(trainer: Trainer | None, work: Callable[[], T]) -> T:
+    """All ranks do `work`. Where layers are split only the first has weights, so all take its result or its refusal."""
+    if trainer is None or not splits_layers(trainer):
+        return work()
+    try:
+        own: T | UserError = work()
+    except UserError as error:
+        own = error
+    for outcome in (first := trainer.strategy.broadcast(own), own):
+        if isinstance(outcome, UserError):
+            raise outcome
+    return cast(T, first)
+
+
+def allow_idle_weights(trainer: Trainer) -> None:
+    """DDP waits for every weight's gradient, unless it is told that some may get none."""
+    if isinstance(trainer.strategy, DDPStrategy) and not isinstance(trainer.strategy, Sharded):
+        trainer.strategy._ddp_kwargs["find_unused_parameters"] = True
 
 
 def require_supported(trainer: Trainer) -> None:

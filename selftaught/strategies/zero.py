@@ -37,9 +37,15 @@ class _Autocast(DeepSpeedPrecision):
     def convert_input(self, data: Any) -> Any:
         return data
 
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        return module
+
+    def tensor_init_context(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     @contextlib.contextmanager
     def forward_context(self) -> Iterator[None]:
-        with torch.autocast(self.device, torch.bfloat16, self.precision == "bf16-mixed", cache_enabled=False):
+        with torch.autocast(self.device, torch.bfloat16, self.precision != "32-true", cache_enabled=False):
             yield
 
     def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
@@ -100,7 +106,8 @@ class DeepSpeed(Sharded, DeepSpeedStrategy):
                 f"ZeRO-3 needs every rank for each pass through the network, but {type(module).__name__} has no "
                 "`layers_to_shard` and may run it on one rank alone. Use stage 2."
             )
-        if self.precision_plugin.precision not in ("32-true", "bf16-mixed"):
+        frozen = ["bf16-true"] * getattr(module, "trains_in_float32", False)
+        if self.precision_plugin.precision not in ("32-true", "bf16-mixed", *frozen):
             raise UserError("DeepSpeed's loss scale and 16-bit weights are not saved. Use bf16-mixed or 32-true.")
         if (found := get_accelerator().device_name()) != device:
             raise UserError(f"DeepSpeed has chosen {found}, and the Trainer {device}. Set DS_ACCELERATOR={device}.")
@@ -132,7 +139,7 @@ class DeepSpeed(Sharded, DeepSpeedStrategy):
             "stage3_max_reuse_distance": 0,
             "stage3_param_persistence_threshold": 0,
         }
-        if self.precision_plugin.precision == "bf16-mixed":
+        if self.precision_plugin.precision != "32-true":
             self.config["torch_autocast"] = {"enabled": True, "dtype": "bfloat16", "lower_precision_safe_modules": []}
 
     def setup(self, trainer: Trainer) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from selftaught.errors import UserError
-from selftaught.files.hub import download, from_pretrained
+from selftaught.files.hub import download, export_dtypes, from_pretrained, save_model
 from selftaught.language.networks.base import Architecture, Network, Output, require_context
 from selftaught.language.tokenizer import Tokenizer, hugging_face_tokenizer
 
@@ -24,6 +24,7 @@ class Pretrained(Architecture):
     """
 
     CHANGEABLE = (*Architecture.CHANGEABLE, "name", "revision")
+    TRAINS_IN_FLOAT32 = True
 
     name: str
     revision: str | None = None
@@ -49,13 +50,14 @@ class Pretrained(Architecture):
             )
         if self.gradient_checkpointing:
             model.activation_checkpointing_enable()
-        return PretrainedNetwork(model).train()
+        return PretrainedNetwork(model, self.revision).train()
 
 
 class PretrainedNetwork(Network):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, revision: str | None = None) -> None:
         super().__init__()
         self.model = model
+        self._revision = revision
 
     def new_cache(self) -> dict[str, Any]:
         return {}
@@ -73,4 +75,5 @@ class PretrainedNetwork(Network):
         return Output(output.logits[:, -tokens.shape[1] :])
 
     def export(self, folder: Path, tokenizer: Tokenizer) -> None:
-        self.model.save_pretrained(folder)
+        """Each weight gets the type that it has in the pretrained model."""
+        save_model(self.model, self.model.state_dict(), folder, export_dtypes(self.model.name_or_path, self._revision))

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selftaught.errors import explained, listed
+from selftaught.errors import UserError, explained, listed
 
 log = logging.getLogger(__name__)
-_NAME = "default"
+NAME = "default"
 
 
 def add(model: Any, rank: int, alpha: float, targets: list[str] | None) -> None:
@@ -39,7 +39,7 @@ def add(model: Any, rank: int, alpha: float, targets: list[str] | None) -> None:
     with explained("Cannot add LoRA adapters", ValueError, remedy=remedy), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `merged` unties them
         inject_adapter_in_model(config, model)
-    cast_adapter_dtype(model, _NAME)
+    cast_adapter_dtype(model, NAME)
     # PEFT takes the names that experts had before transformers stacked their weights.
     unknown = [each for each in targets or () if each in config.target_modules]
     if unknown := [each for each in unknown if not any(name.endswith(f".{each}") for name in names)]:
@@ -106,7 +106,7 @@ class _Delta(nn.Module):
         self.layer = layer
 
     def forward(self) -> Tensor:
-        return self.layer.get_delta_weight(_NAME)
+        return self.layer.get_delta_weight(NAME)
 
 
 def delta(layer: nn.Module, weights: Mapping[str, Tensor]) -> Tensor:
@@ -117,23 +117,19 @@ def delta(layer: nn.Module, weights: Mapping[str, Tensor]) -> Tensor:
 
 @torch.no_grad()
 def merged(model: nn.Module, weights: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype]) -> dict[str, Tensor]:
-    """The weights of the model without adapters that computes the same, each rounded once to its type in `dtypes`.
+    """The weights of the model without adapters that computes the same. Each sum is rounded to its type in `dtypes`.
 
     Tied weights are one tensor, unless an adapter has set them apart. PEFT's own merge would write into them all.
     """
-    adapted = {f"{plain_name(name)}.{adapted_weight(layer)}": (name, layer) for name, layer in layers(model).items()}
-    live, converted, result = model.state_dict(keep_vars=True), {}, {}
-    for stored in (name for name in live if not is_adapter(name)):
-        name, value = plain_name(stored), weights[stored]
-        dtype = dtypes.get(name, value.dtype)
-        if name in adapted:
-            path, layer = adapted[name]
-            own = {key: weights[f"{path}.{key}"] for key, _ in layer.named_parameters()}
-            result[name] = (value.float() + delta(layer, own)).to("cpu", dtype)
-        else:
-            if id(live[stored]) not in converted:
-                converted[id(live[stored])] = value.to("cpu", dtype)
-            result[name] = converted[id(live[stored])]
+    live = {name: value for name, value in model.state_dict(keep_vars=True).items() if not is_adapter(name)}
+    tied: dict[int, Tensor] = {}
+    result = {plain_name(name): tied.setdefault(id(value), weights[name]) for name, value in live.items()}
+    for path, layer in layers(model).items():
+        name = f"{plain_name(path)}.{adapted_weight(layer)}"
+        total = result[name].float() + delta(
+            layer, {key: weights[f"{path}.{key}"] for key, _ in layer.named_parameters()}
+        )
+        result[name] = total.to("cpu", dtypes.get(name, total.dtype))
     return result
 
 
@@ -142,9 +138,26 @@ def save(model: Any, weights: Mapping[str, Tensor], folder: Path, base: str, com
     from peft import get_peft_model_state_dict
     from safetensors.torch import save_file
 
-    config = copy.deepcopy(model.peft_config[_NAME])
+    config = copy.deepcopy(model.peft_config[NAME])
     config.base_model_name_or_path, config.revision, config.inference_mode = base, commit, True
     config.save_pretrained(folder)
     own = get_peft_model_state_dict(model, dict(weights), save_embedding_layers=False)
     tensors = {f"base_model.model.{name}": value.detach().cpu().contiguous() for name, value in own.items()}
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def require_loadable(folder: Path, base: nn.Module) -> None:
+    """PEFT renames some architectures' weights as it loads them, and then drops those that fit no layer."""
+    import peft
+
+    config = peft.LoraConfig.from_pretrained(folder)
+    if config.target_parameters:
+        log.warning(
+            "The adapter covers stacked experts, which vLLM reads only with --enable-mixed-moe-lora-format and "
+            "is_3d_lora_weight. A merged export needs neither."
+        )
+    with warnings.catch_warnings(action="ignore"):
+        model = peft.PeftModel(base, config, low_cpu_mem_usage=True)
+        outcome = peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(folder), "cpu"))
+    if lost := listed(outcome.unexpected_keys, 1):
+        raise UserError(f"PEFT would not load all of this adapter ({lost}). Export it without --adapter.")

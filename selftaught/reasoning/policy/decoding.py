@@ -1,7 +1,7 @@
-"""Two ways to get the next logits for rows that fork and end. Both compute each prompt once."""
+"""Ways to get the next logits for rows that fork and end."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -34,13 +34,13 @@ class TreeDecoding:
 class RowDecoding:
     """For any causal model, with its own cache. One that takes no cache or no positions reads whole rows each step."""
 
-    def __init__(self, model: Any, prompts: Sequence[Sequence[int]]) -> None:
+    def __init__(self, model: Any, prompts: Sequence[Sequence[int]], cached: bool = True) -> None:
         self.model = model
         self._rows = [list(prompt) for prompt in prompts]
         accepted = inspect.signature(model.forward).parameters
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
         self._cache = None
-        if {"cache", "position_ids"} <= accepted.keys():
+        if cached and {"cache", "position_ids"} <= accepted.keys():
             self._mask = padded([[1] * len(row) for row in self._rows], model.device, "left")
             self._read(padded(self._rows, model.device, "left"))
         else:
@@ -73,6 +73,48 @@ class RowDecoding:
     def _read_whole_rows(self) -> None:
         logits = self.model(input_ids=padded(self._rows, self.model.device), use_cache=False).logits
         self.logits = logits[range(len(self._rows)), [len(row) - 1 for row in self._rows]]
+
+
+class PartedDecoding:
+    """Rows in parts that pass through the model apart. A row whose regime changes is read again, in a new part.
+
+    A part's rows have one `regime` of their length and, unless the model `pads`, one length.
+    """
+
+    def __init__(
+        self,
+        start: Callable[[list[list[int]]], Decoding],
+        prompts: Sequence[Sequence[int]],
+        regime: Callable[[int], int],
+        pads: bool,
+    ) -> None:
+        self._start, self._regime, self._pads = start, regime, pads
+        self._rows = [list(prompt) for prompt in prompts]
+        self._parts: list[tuple[Decoding, list[int]]] = []
+        self._add_parts()
+
+    def extend(self, parents: Tensor, tokens: Tensor) -> None:
+        origins = parents.tolist()
+        self._rows = [[*self._rows[row], token] for row, token in zip(origins, tokens.tolist(), strict=True)]
+        staying = [n for n, row in enumerate(self._rows) if self._regime(len(row)) == self._regime(len(row) - 1)]
+        before, self._parts = self._parts, []
+        for part, members in before:
+            places = {row: place for place, row in enumerate(members)}
+            if own := [row for row in staying if origins[row] in places]:
+                part.extend(torch.tensor([places[origins[row]] for row in own]), tokens[own])
+                self._parts.append((part, own))
+        self._add_parts()
+
+    def _add_parts(self) -> None:
+        """For the rows that are in none."""
+        placed = {row for _, members in self._parts for row in members}
+        new: dict[int, list[int]] = {}
+        for number, row in enumerate(self._rows):
+            if number not in placed:
+                new.setdefault(self._regime(len(row)) if self._pads else len(row), []).append(number)
+        self._parts += [(self._start([self._rows[row] for row in members]), members) for members in new.values()]
+        order = torch.tensor([row for _, members in self._parts for row in members]).argsort()
+        self.logits = torch.cat([part.logits for part, _ in self._parts])[order]
 
 
 def padded(rows: Sequence[Sequence[int]], device: torch.device, side: str = "right") -> Tensor:

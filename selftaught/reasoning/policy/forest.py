@@ -4,7 +4,7 @@ The model sees one flat row of distinct tokens, each with its own position. Only
 follows which, and transformers lets us supply that one function. There is a tree for each prompt.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -68,9 +68,19 @@ class _Masked:
 
 
 class Forest:
-    """Whole sequences, in groups. `paths[g][s]` holds the flat index of each token of sequence `s` in group `g`."""
+    """Whole sequences, in groups. `paths[g][s]` holds the flat index of each token of sequence `s` in group `g`.
 
-    def __init__(self, groups: Sequence[Sequence[Sequence[int]]], device: torch.device, remember: bool = False) -> None:
+    `regimes` has a number for each sequence in turn, and those that differ in it share nothing.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[Sequence[Sequence[int]]],
+        device: torch.device,
+        remember: bool = False,
+        regimes: Iterable[int] = (),
+    ) -> None:
+        regimes = iter(regimes)
         nodes: dict[tuple[int, int], int] = {}
         depths: list[int] = []
         self.paths: list[list[list[int]]] = []
@@ -79,7 +89,7 @@ class Forest:
         for group in groups:
             first, paths = len(nodes), []
             for sequence in group:
-                node, path = -1, []
+                node, path = -1 - next(regimes, 0), []
                 for depth, token in enumerate(sequence):
                     path.append(node := nodes.setdefault((node, token), len(nodes)))
                     if node == len(depths):

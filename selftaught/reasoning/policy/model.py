@@ -1,13 +1,11 @@
 """A Hugging Face causal model as a policy: its prompts, its log-probabilities and its values."""
 
-import inspect
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +13,12 @@ from torch import Tensor, nn
 from selftaught.errors import UserError, require_at_least
 from selftaught.files import hub
 from selftaught.machine import cpu
-from selftaught.machine.compiling import caller
-from selftaught.reasoning.policy import adapters, chat, forest
-from selftaught.reasoning.policy.decoding import Decoding, RowDecoding, TreeDecoding, padded
+from selftaught.reasoning.policy import adapters, chat, trials
+from selftaught.reasoning.policy.decoding import Decoding
 from selftaught.reasoning.policy.log_probs import log_probs_of
+from selftaught.reasoning.policy.passes import Groups, Passes
+from selftaught.reasoning.policy.pretrained import Base
+from selftaught.reasoning.policy.trials import Findings
 
 Messages = list[dict[str, Any]]
 Weights = Mapping[str, Tensor]
@@ -32,17 +32,21 @@ class Lora:
         rank: Of each adapter.
         alpha: An adapter's output is scaled by `alpha / rank`.
         targets: Names of the layers to adapt. Null is every linear layer but the output's.
+        base_dtype: The type of the frozen weights, which `bfloat16` halves in memory. The adapters stay float32.
     """
 
-    CHANGEABLE = ("targets",)  # the weights' names show them
+    CHANGEABLE = ("targets", "base_dtype")  # the weights' names show the targets
 
     rank: int = 16
     alpha: float = 32.0
     targets: list[str] | None = None
+    base_dtype: Literal["float32", "bfloat16"] = "float32"
 
     def __post_init__(self) -> None:
         require_at_least(1, rank=self.rank)
         require_at_least(0, alpha=self.alpha)
+        if self.base_dtype not in ("float32", "bfloat16"):
+            raise UserError(f"base_dtype is {self.base_dtype!r}; set it to 'float32' or 'bfloat16'.")
 
 
 class Scores(NamedTuple):
@@ -69,62 +73,46 @@ class Policy(nn.Module):
         share_prefixes: bool = True,
     ) -> None:
         super().__init__()
-        self.name = os.path.abspath(folder) if os.path.isdir(folder := os.path.expanduser(name)) else name
-        self.commit = revision = hub.commit_of(name, revision)
-        self.day = date.today()
-        """What a chat template takes for today."""
         # Small updates vanish in the 16-bit weights that most models are stored in; the Trainer sets the precision.
-        self.model = hub.from_pretrained("AutoModelForCausalLM", name, revision=revision, dtype=torch.float32)
-        self.tokenizer = hub.from_pretrained("AutoTokenizer", name, revision=revision)
+        self.base = Base.named(name, revision, lora.base_dtype if lora else "float32")
+        self.name = self.base.name
+        self.model = self.base.load(with_digests=lora is not None)
+        self.tokenizer = hub.from_pretrained("AutoTokenizer", name, revision=self.base.commit)
         if not self.tokenizer.encode("def f", add_special_tokens=False):
             raise UserError(f"{name} has no tokenizer. Save one beside the model with `save_pretrained`.")
+        self.day = date.today()
+        """What a chat template takes for today."""
         self.context: int | None = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
         ends = self.model.generation_config.eos_token_id
         self.end_tokens = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
-        self.shares_prefixes = share_prefixes and self.model.device.type != "meta" and self._try_forest()
         cpu.speed_up_linear_layers(self.model)
         if lora is not None:
             adapters.add(self.model, lora.rank, lora.alpha, lora.targets)
+        self._passes = Passes(self.model)
+        hollow = self.model.device.type == "meta"
+        self.findings = Findings("uncached", False) if hollow else trials.run(self._passes, name, share_prefixes)
         self.critic = None
         if critic:
-            self.critic = nn.Linear(self.model.get_output_embeddings().weight.shape[1], 1)
+            if (head := self.model.get_output_embeddings()) is None:
+                raise UserError(f"{name} has no output layer for a critic to stand beside. Use another estimator.")
+            self.critic = nn.Linear(head.weight.shape[1], 1)
             nn.init.zeros_(self.critic.weight)
             nn.init.zeros_(self.critic.bias)
-            self.model.get_output_embeddings().register_forward_pre_hook(_keep_input)
+            head.register_forward_pre_hook(_keep_input)
         if gradient_checkpointing:
             if not self.model.supports_gradient_checkpointing:
                 raise UserError(f"{name} does not support gradient_checkpointing. Turn it off.")
             self.model.activation_checkpointing_enable({"use_reentrant": False})
         self.train()
 
-    def _try_forest(self) -> bool:
-        """Only full, plain attention can follow a tree. A trial catches whatever else a model does along the row."""
-        from transformers import DynamicCache, DynamicLayer
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.findings.way == "trees"
 
-        model = self.model
-        plain = all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
-        if not (plain and model.is_backend_compatible() and model.config._attn_implementation == "sdpa"):
-            return False
-        rows = [[5, 9, 3, 7], [5, 9, 8, 4], [6, 2, 2, 1]]
-        trial = forest.Forest([rows[:2], rows[2:]], model.device)
-        index = torch.tensor([path for paths in trial.paths for path in paths])
-        with torch.no_grad():
-            expected = model(input_ids=torch.tensor(rows)).logits
-            forest.install(model)
-            try:
-                found = model(**forest.inputs_of(trial), logits_to_keep=index.flatten()).logits[0]
-                if torch.allclose(found.view_as(expected), expected, rtol=0, atol=1e-4 * float(expected.abs().max())):
-                    return True
-            except (RuntimeError, TypeError, ValueError, IndexError):
-                pass
-        model.set_attn_implementation("sdpa")
-        return False
-
-    def follow(self, shares_prefixes: bool) -> None:
-        """Take the result of another rank's trial, which a model without weights cannot run."""
-        if shares_prefixes and not self.shares_prefixes:
-            forest.install(self.model)
-        self.shares_prefixes = shares_prefixes
+    def follow(self, findings: Findings) -> None:
+        """Take the results of another rank's trials, which a model without weights cannot run."""
+        self._passes.take(findings.way)
+        self.findings = findings
 
     def encode(self, message: str, opening: str, earlier: Sequence[dict[str, Any]] = ()) -> list[int]:
         """A user's message after any `earlier` ones, and the beginning of the reply."""
@@ -154,44 +142,18 @@ class Policy(nn.Module):
 
     def decoding(self, prompts: Sequence[Sequence[int]]) -> Decoding:
         self.model.eval()
-        return (TreeDecoding if self.shares_prefixes else RowDecoding)(self.model, prompts)
+        return self._passes.decoding(prompts)
 
-    def forward(
-        self,
-        groups: Sequence[tuple[list[int], list[list[int]]]],
-        temperature: float,
-        entropy: bool = False,
-        top_p: float = 1.0,
-    ) -> Scores:
+    def forward(self, groups: Groups, temperature: float, entropy: bool = False, top_p: float = 1.0) -> Scores:
         """Score each prompt's answers under the distribution that sampling at `temperature` draws from."""
         self._drop_nothing()
-        device, compiles = self.model.device, self.compiles and torch.is_grad_enabled()
-        rows = [[prompt + answer[:-1] for answer in answers] for prompt, answers in groups]
+        logits, index = self._passes.logits(groups, self.compiles and torch.is_grad_enabled())
         targets = torch.tensor([token for _, answers in groups for answer in answers for token in answer])
-        starts = [len(prompt) - 1 for prompt, answers in groups for _ in answers]
-        if self.shares_prefixes:
-            layout = forest.Forest(rows, device)
-            paths = [path for group in layout.paths for path in group]
-            nodes = torch.tensor([node for path, start in zip(paths, starts, strict=True) for node in path[start:]])
-            kept, index = nodes.unique(return_inverse=True)
-            inputs = (layout.as_tensors() if compiles else forest.inputs_of(layout)) | {
-                "logits_to_keep": kept.to(device)
-            }
-        else:
-            flat = [row for group in rows for row in group]
-            inputs = {"input_ids": padded(flat, device), "use_cache": False}
-            width, skipped = max(map(len, flat)), 0
-            if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
-                skipped = min(starts)
-                inputs["logits_to_keep"] = width = width - skipped
-            spans = enumerate(zip(starts, flat, strict=True))
-            index = torch.cat([torch.arange(start, len(row)) + n * width - skipped for n, (start, row) in spans])
-        logits = caller(compiles, True)(self.model, **inputs).logits.flatten(0, 1)
-        hidden = vars(self.model.get_output_embeddings()).pop("last_input", None)
-        index = index.to(device)
-        log_probs, entropies = log_probs_of(logits, index, targets.to(device), temperature, entropy, top_p)
-        values = None if self.critic is None else self.critic(hidden.flatten(0, 1)).float()[index, 0]
-        return Scores(log_probs, entropies, values)
+        log_probs, entropies = log_probs_of(logits, index, targets.to(index.device), temperature, entropy, top_p)
+        if self.critic is None:
+            return Scores(log_probs, entropies, None)
+        hidden = vars(self.model.get_output_embeddings()).pop("last_input").flatten(0, 1)
+        return Scores(log_probs, entropies, self.critic(hidden.float()).float()[index, 0])
 
     def _drop_nothing(self) -> None:
         """Evaluation mode, except that a layer recomputes itself in the backward pass only while in training mode."""
@@ -206,13 +168,13 @@ class Policy(nn.Module):
     def without_adapters(self) -> AbstractContextManager[None]:
         return adapters.disabled(self.model)
 
-    def renamed(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    def renamed(self, weights: Weights) -> dict[str, Tensor]:
         """Another policy's weights as ours. Adapters or a critic that it lacks stay fresh, and a spare critic goes."""
         fresh = self.state_dict()
-        names = {name.replace(".base_layer.", "."): name for name in fresh}
-        given = {names.get(name.replace(".base_layer.", "."), name): value for name, value in weights.items()}
+        names = {adapters.plain_name(name): name for name in fresh if not adapters.is_adapter(name)}
+        given = {names.get(adapters.plain_name(name), name): value for name, value in weights.items()}
         given = {name: value for name, value in given.items() if self.critic or not name.startswith("critic.")}
-        return {name: value for name, value in fresh.items() if ".lora_" in name or name.startswith("critic.")} | given
+        return {k: v for k, v in fresh.items() if adapters.is_adapter(k) or k.startswith("critic.")} | given
 
     def save(self, folder: Path, weights: Weights | None = None, dtype: torch.dtype | None = None) -> None:
         """Write an ordinary model of the original architecture, with any adapters merged into its weights.
@@ -222,13 +184,13 @@ class Policy(nn.Module):
         """
         own = self._of_model(weights)
         floats = (adapters.plain_name(name) for name, value in own.items() if value.is_floating_point())
-        dtypes = hub.stored_dtypes(self.name, self.commit) if dtype is None else dict.fromkeys(floats, dtype)
-        hub.save_model(self.model, adapters.merged(self.model, own, dtypes), Path(folder))
+        dtypes = hub.export_dtypes(self.base.name, self.base.commit) if dtype is None else dict.fromkeys(floats, dtype)
+        hub.save_model(self.model, adapters.merged(self.model, own, dtypes), Path(folder), dtypes)
         self.tokenizer.save_pretrained(folder)
 
     def save_adapter(self, folder: Path, weights: Weights | None = None) -> None:
         """Write the adapters alone, as PEFT and vLLM load them. `weights` is as for `save`, and needs only theirs."""
-        adapters.save(self.model, self._of_model(weights), Path(folder), self.name, self.commit)
+        adapters.save(self.model, self._of_model(weights), Path(folder), self.base.name, self.base.commit)
 
     def _of_model(self, weights: Weights | None) -> dict[str, Tensor]:
         entries = (self.state_dict() if weights is None else weights).items()
