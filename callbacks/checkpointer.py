@@ -100,7 +100,7 @@ class Checkpointer(Checkpoint):
             return str(error)
         finally:
             self._interrupted = False
-        if not (saved := step if self._settled_at is None else self._saved_step):
+        if not (saved := max(self.folder.by_step(), default=0) if self._settled_at is None else self._saved_step):
             return "No step is saved, so the same command starts the run again."
         why = "That came in the middle of a step. " * (saved < step)
         return f"{why}The run is saved at step {saved}, and the same command resumes it, with --run_dir {self.run_dir}."

@@ -104,6 +104,7 @@ def test_cells_stay_text_as_spreadsheets_save_them(dialect):
     ("content", "warning"),
     [
         ("sep=;\nprompt;answer\nA, B;007\n", ""),
+        ("Prompt;ANSWER\nA, B;007\n", "read in small letters"),
         ('prompt, answer\n"A, B", 007\n', ""),
         ('prompt,answer,,\n,,,\n"A, B","=""007""",,\n\n', ""),
         ('My prompts,\n\nprompt,answer\n"A, B",007\n', "the header is line 3"),
@@ -177,7 +178,7 @@ def test_what_is_reported(records, warning, caplog):
         ("a.jsonl", '{"prompt": "\\ud83d"}', "surrogate"),
         ("a.jsonl", "\n", "holds no prompts"),
         ("a.csv", "", "holds no prompts"),
-        ("a.csv", "Prompt;answer\na;b\n", "only: Prompt, answer. If `Prompt`"),
+        ("a.csv", "Problem;answer\na;b\n", "only: Problem, answer. If `Problem`"),
         ("a.csv", "question,kind\na,prompt\nb,c\n", "only: question, kind"),
         ("a.csv", "prompt,answer\na,1,000\n", "line 2: 3 cells under a header of 2. Put a cell"),
         ("a.csv", 'prompt,answer\n"a\nb",1\nc\n', "line 4: 1 cells"),

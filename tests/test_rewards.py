@@ -433,3 +433,12 @@ def test_a_users_own_call_of_math_verify():
         score(lambda solution_str, ground_truth: verify(parse(ground_truth), parse(solution_str))).total.tolist()
         == RIGHT
     )
+
+
+@pytest.mark.slow
+def test_trls_own_functions():
+    rewards = pytest.importorskip("trl.rewards", reason="TRL comes with the benchmark extra")
+    overlong = {"max_completion_len": 4, "soft_punish_cache": 2}
+    made = {"class_path": "trl.rewards.get_soft_overlong_punishment", "init_args": overlong}
+    scored = score("trl.rewards.think_format_reward", made, rewards.get_repetition_penalty_reward(), prompts=VERL)
+    assert [each.tolist() for each in scored.by_name.values()] == [[0] * 6, [0, -1] * 3, [0, -0.5] * 3]

@@ -32,6 +32,9 @@ def read_delimited(path: Path, column: str, notice: Notice = log.warning) -> Ite
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
     if (header := _header_of(path, column)) is None:
         return
+    if column not in header.names and column in (lowered := [name.lower() for name in header.names]):
+        notice(f"{path}: the header has {column} in capitals, so all its names are read in small letters")
+        header = header._replace(names=lowered)
     if twice := [name for name, count in Counter(header.names).items() if name and count > 1]:
         raise UserError(f"{path}, line {header.line}: the column {twice[0]} is a duplicate. Give it once.")
     with open_text(path, notice) as stream:
@@ -65,7 +68,7 @@ def _record(line: int, cells: list[str], header: _Header, notice: Notice) -> Rec
     if any(cells[len(names) :]) or any(names[len(cells) :]):
         remedy = f". Put a cell that holds {header.delimiter!r} in quotes" * (len(cells) > len(names))
         return Broken(line, f"{len(cells)} cells under a header of {len(names)}{remedy}")
-    if names[0] in cells[0] and [_name(cell) for cell in cells] == names:
+    if names[0].lower() in cells[0].lower() and [_name(cell).lower() for cell in cells] == list(map(str.lower, names)):
         notice("the header comes again, and is left out")
         return None
     if '="' in text:

@@ -138,7 +138,12 @@ def innermost(function: Any) -> Any:
         elif inspect.isroutine(function):
             return function
         else:
-            return inspect.unwrap(getattr(type(function), "forward", type(function).__call__))
+            return inspect.unwrap(type(function).forward if is_network(function) else type(function).__call__)
+
+
+def is_network(function: Any) -> bool:
+    """Whether it is called as a torch module is, which hides the parameters of its `forward`."""
+    return getattr(type(function).__call__, "__module__", None) == "torch.nn.modules.module"
 
 
 def source_of(function: Any) -> str:

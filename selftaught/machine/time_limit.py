@@ -134,7 +134,7 @@ def _stoppable(work: Callable[[], T]) -> T:
 
 
 def _frames_of_work(frame: FrameType | None) -> list[tuple[FrameType, int]] | None:
-    frames = []
+    frames: list[tuple[FrameType, int]] = []
     for each, line in traceback.walk_stack(frame) if frame else ():
         if each.f_code is _stoppable.__code__:
             return frames[::-1]

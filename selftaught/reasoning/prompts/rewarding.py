@@ -116,7 +116,7 @@ def _function_of(entry: Any) -> Any:
     found = _named(entry) if isinstance(entry, str) else entry
     if not callable(found):
         raise UserError(f"reward has {repr(found)[:60]}, which is neither a function nor the name of one.")
-    if hasattr(found, "save_pretrained"):
+    if functions.is_network(found) and hasattr(found, "save_pretrained"):
         raise UserError(f"reward has the model {type(found).__name__}. Give a function that scores with it.")
     # A function such as TRL's `get_soft_overlong_punishment` makes the reward, as a class does.
     makes = inspect.isclass(found) or bool(arguments and not _takes_answers(found))

@@ -49,7 +49,8 @@ class Signature:
     def __init__(self, function: Any, name: str) -> None:
         self.name = name
         try:
-            parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+            called = function.forward if functions.is_network(function) else function
+            parameters = inspect.signature(called).parameters.values()
         except (TypeError, ValueError) as error:
             raise UserError(f"The reward {name} does not show its parameters. {_FORMS}") from error
         named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
