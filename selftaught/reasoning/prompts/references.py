@@ -75,6 +75,8 @@ def last_number(text: str) -> Fraction | None:
 
 def sole_number(text: str) -> Fraction | None:
     """Of a text that is one number, with at most a sign of currency or of per cent."""
+    if len(text) < 100 and text.isdecimal():  # as most of a million references are
+        return Fraction(int(text))
     found = _NUMBER.fullmatch(_plain(text).strip("$ ").removeprefix("+").rstrip(".% "))
     return _value(found) if found else None
 

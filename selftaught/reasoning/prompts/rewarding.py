@@ -197,7 +197,9 @@ def _without_reference(reward: Reward, prompts: Sequence[Prompt], what: str) -> 
 
 
 def _state_for(reward: Reward, step: int, total_steps: int | None) -> Any:
-    if not (reward.signature.takes("trainer_state") and reward.signature.takes_batches):
+    """None where nothing reads it, since the import takes seconds."""
+    is_shipped = getattr(functions.innermost(reward.function), "__module__", None) == _SHIPPED
+    if is_shipped or not (reward.signature.takes("trainer_state") and reward.signature.takes_batches):
         return None
     from transformers import TrainerState
 
