@@ -26,6 +26,7 @@ os.environ.update(OMP_NUM_THREADS="1", PYTHONPATH=str(TESTS))
 
 import support  # noqa: E402
 import test_ppo  # noqa: E402
+import test_prompts  # noqa: E402
 import test_rlvr  # noqa: E402
 import tiny_models  # noqa: E402
 import warm  # noqa: E402
@@ -38,12 +39,16 @@ def workloads() -> dict[str, list]:
     Path("rlvr.yaml").write_text(yaml.safe_dump(test_rlvr.TINY))
     tiny_models.write_records(Path("problems.jsonl"), tiny_models.PROBLEMS)
     model = tiny_models.taught(Path("model"))
+    Path("grpo.yaml").write_text(yaml.safe_dump(test_prompts.TINY))
+    tiny_models.write_records(Path("prompts.jsonl"), test_prompts.RECORDS)
+    choosing = ["--data.sampler", "Learnability", "--model.lora.rank", 2]
     programs = ["--data.programs", BUNDLED / "validation", "--data.reward", "modelled", "--data.store", "store"]
     return {
         "curriculum": ["--config", "language.yaml", "--data.corpus", TESTS.parent / "docs", "--data.total_steps", 60],
         "blockblast": [*test_ppo.SMALL, "--data.total_env_steps", 960],
         "unroll": [*programs, "--data.total_steps", 99, "--data.tasks_per_step", 2, "--trainer.log_every_n_steps", 1],
         "rlvr": ["--config", "rlvr.yaml", "--model.name", model, "--data.rounds", 6],
+        "grpo": ["--config", "grpo.yaml", "--model.name", model, "--data.total_steps", 40, *choosing],
     }
 
 
@@ -58,7 +63,7 @@ def killed_after(seconds: float, command: list) -> bool:
 
 def trials(name: str, flags: list, count: int, rng: random.Random) -> None:
     layouts = {"one": [], **{each: support.two_ranks(each) for each in support.STRATEGIES}}
-    if name not in ("curriculum", "rlvr"):
+    if name not in ("curriculum", "rlvr", "grpo"):
         del layouts["zero3"]
     fit = ["fit", "--config", name, *flags, "--checkpoint.every_n_train_steps", 1, "--trainer.accelerator", "cpu"]
     support.spawn(*fit, "--run_dir", f"{name}-caches")
@@ -87,7 +92,7 @@ def trials(name: str, flags: list, count: int, rng: random.Random) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--recipes", nargs="+", default=["curriculum", "blockblast", "unroll", "rlvr"])
+    parser.add_argument("--recipes", nargs="+", default=["curriculum", "blockblast", "unroll", "rlvr", "grpo"])
     options = parser.parse_args()
     print(
         "| Recipe | Bit-identical | Killed between the first save and the last | Last saved step |\n" + "|---" * 4 + "|"

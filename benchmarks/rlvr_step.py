@@ -2,20 +2,20 @@
 
     python benchmarks/rlvr_step.py cruxeval.jsonl
 
-Both sides get the same token sequences as prompts, two a step, and sample 8 answers of exactly 32 tokens at temperature
-1, in float32 and without gradient checkpointing. One arbitrary reward serves both, so that no group is left out for
+Both sides get the same file of prompts and the same reward function, and sample answers of a fixed length at
+temperature 1, in float32 and without gradient checkpointing. The reward is arbitrary, so that no group is left out for
 having equal rewards. The first step of each side is not counted.
 """
 
 import argparse
 import contextlib
 import io
-import itertools
 import json
+import random
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,60 +26,66 @@ from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from selftaught.examples import questions
 from selftaught.reasoning.selfplay.styles import Brief
-from selftaught.reasoning.selfplay.task_files import write_tasks
 from selftaught.reasoning.selfplay.tasks import Task
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS, SAMPLES, TOKENS = 2, 8, 32
 
 
-class Unstopped(Brief):
-    def stop(self, task: Task) -> tuple[str, ...]:
-        return ()
+class Job(NamedTuple):
+    name: str
+    prompts: int
+    samples: int
+    tokens: int
+    lora: bool
 
 
-def reward(tokens: list[int]) -> float:
-    if len(tokens) != TOKENS:
-        raise SystemExit(f"An answer has {len(tokens)} tokens.")
-    return float(sum(tokens) % 7)
+JOBS = [Job("CRUXEval", 2, 8, 32, False), Job("CRUXEval", 2, 8, 32, True), Job("The recipe's", 4, 16, 4, True)]
+
+
+def reward(completion_ids: list[list[int]], length: list[int], **columns: Any) -> list[float]:
+    if list(map(len, completion_ids)) != length:
+        raise SystemExit("An answer is not of the fixed length.")
+    return [float(place % 7) for place in range(len(length))]
+
+
+def records(job: Job, cruxeval: Path, count: int) -> list[dict[str, Any]]:
+    if job.name == "CRUXEval":
+        rows = map(json.loads, cruxeval.read_text().splitlines()[:count])
+        tasks = (Task("deduction", each["code"], each["input"], each["output"]) for each in rows)
+        prompts = [[{"role": "user", "content": Brief().message(task)}] for task in tasks]
+    else:
+        random.seed(0)
+        prompts = [each["prompt"] for each in random.sample(list(questions.prompts()), count)]
+    return [{"prompt": prompt, "length": job.tokens} for prompt in prompts]
 
 
 def trained(model: torch.nn.Module) -> int:
     return sum(each.numel() for each in model.parameters() if each.requires_grad)
 
 
-def ours(tasks: list[Task], lora: bool, folder: str) -> tuple[np.ndarray, list[str], int]:
-    """Each step's seconds, the prompts in their order, and the number of trained parameters."""
-    write_tasks(Path(folder), tasks, Brief().message)
-    data = {"tasks_from": folder, "rounds": 1, "tasks.deduction": len(tasks), "samples": SAMPLES, "temperature": 1}
-    data |= {"max_new_tokens": TOKENS, "batch_size": PROMPTS, "rollout_size": PROMPTS}
-    flags = [f"--data.{name}={value}" for name, value in data.items()] + ([] if lora else ["--model.lora=null"])
-    flags += [f"--model.name={MODEL}", "--model.lr=1e-6", "--trainer.accumulate_grad_batches=1"]
-    run = recipe("rlvr", f"{folder}/run", *flags, "--checkpoint.every_n_train_steps=1000")
-    run.datamodule.style = Unstopped()
+def ours(job: Job, file: Path, steps: int) -> tuple[np.ndarray, int]:
+    """Each step's seconds, and the number of trained parameters."""
+    data = {"prompts": file, "reward": "rlvr_step.reward", "held_out": 0, "total_steps": steps, "sampler": "Uniform"}
+    data |= {"batch_size": job.prompts, "samples": job.samples, "max_new_tokens": job.tokens}
+    flags = [f"--data.{name}={value}" for name, value in data.items()] + ["--model.lora=null"] * (not job.lora)
+    run = recipe("grpo", str(file.parent / "run"), *flags, f"--model.name={MODEL}", "--model.lr=1e-6")
     run.model.configure_model()
-    policy, estimate, prompts, ends = run.model.policy, run.model.estimate, [], []
-    policy.end_tokens = set()
-
-    def rewarded(rollout: Any, temperature: float) -> Any:
-        prompts.extend(policy.decode(each.prompt) for each in rollout)
-        rollout = [each._replace(rewards=[reward(answer.tokens) for answer in each.completions]) for each in rollout]
-        if len(groups := estimate(rollout, temperature)) != PROMPTS:
-            raise SystemExit("A group was left out.")
-        return groups
+    run.model.policy.end_tokens, ends = set(), []
 
     class Clock(Callback):
-        def on_train_batch_end(self, *args: Any) -> None:
+        def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+            if len(batch.groups) != job.prompts:
+                raise SystemExit("A group was left out.")
             ends.append(time.perf_counter())
 
-    run.model.estimate = rewarded
     run.trainer.callbacks.insert(0, Clock())
     run.trainer.fit(run.model, datamodule=run.datamodule)
-    return np.diff(ends), prompts, trained(policy)
+    return np.diff(ends), trained(run.model.policy)
 
 
-def peer(prompts: list[str], lora: bool, folder: str) -> tuple[np.ndarray, int]:
+def peer(job: Job, file: Path, steps: int) -> tuple[np.ndarray, int]:
     ends = []
 
     class Clock(TrainerCallback):
@@ -87,13 +93,12 @@ def peer(prompts: list[str], lora: bool, folder: str) -> tuple[np.ndarray, int]:
             ends.append(time.perf_counter())
 
     settings = GRPOConfig(
-        folder,
-        per_device_train_batch_size=PROMPTS * SAMPLES,
-        num_generations=SAMPLES,
-        max_completion_length=TOKENS,
-        generation_kwargs={"min_new_tokens": TOKENS},
-        max_steps=len(prompts) // PROMPTS,
-        shuffle_dataset=False,
+        str(file.parent / "trl"),
+        per_device_train_batch_size=job.prompts * job.samples,
+        num_generations=job.samples,
+        max_completion_length=job.tokens,
+        generation_kwargs={"min_new_tokens": job.tokens},
+        max_steps=steps,
         model_init_kwargs={"dtype": torch.float32},
         use_cpu=True,
         bf16=False,
@@ -102,14 +107,9 @@ def peer(prompts: list[str], lora: bool, folder: str) -> tuple[np.ndarray, int]:
         report_to="none",
         disable_tqdm=True,
     )
-    trainer = GRPOTrainer(
-        MODEL,
-        lambda completion_ids, **_: list(map(reward, completion_ids)),
-        settings,
-        Dataset.from_dict({"prompt": prompts}),
-        callbacks=[Clock()],
-        peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if lora else None,
-    )
+    prompts = Dataset.from_list([json.loads(line) for line in file.read_text().splitlines()])
+    adapters = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if job.lora else None
+    trainer = GRPOTrainer(MODEL, reward, settings, prompts, callbacks=[Clock()], peft_config=adapters)
     with contextlib.redirect_stdout(io.StringIO()):
         trainer.train()
     return np.diff(ends), trained(trainer.model)
@@ -118,21 +118,20 @@ def peer(prompts: list[str], lora: bool, folder: str) -> tuple[np.ndarray, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cruxeval", type=Path)
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--rows", type=int, nargs="+", default=range(len(JOBS)), help="Which of the table's, from 0.")
     options = parser.parse_args()
-    records = itertools.islice(
-        map(json.loads, options.cruxeval.read_text().splitlines()), PROMPTS * (options.steps + 1)
-    )
-    tasks = [Task("deduction", each["code"], each["input"], each["output"]) for each in records]
-    print("| Trained | `fit` | TRL | Ratio |\n|---|---|---|---|")
-    for lora in (False, True):
+    print("| Prompts | Step | Trained | `fit` | TRL | Ratio |\n" + "|---" * 6 + "|")
+    for job in (JOBS[row] for row in options.rows):
         with tempfile.TemporaryDirectory() as folder:
-            own, prompts, count = ours(tasks, lora, folder)
-            other, their_count = peer(prompts, lora, folder)
+            file, steps = Path(folder, "prompts.jsonl"), options.steps + 1
+            file.write_text("".join(f"{json.dumps(e)}\n" for e in records(job, options.cruxeval, job.prompts * steps)))
+            (own, count), (other, their_count) = ours(job, file, steps), peer(job, file, steps)
         if count != their_count:
             raise SystemExit(f"We train {count} parameters, and TRL {their_count}.")
-        cells = " | ".join(spread(each, ".1f") for each in (own, other, other / own))
-        print(f"| {'LoRA' if lora else 'Every weight'}, {count / 1e6:.1f}M | {cells} |", flush=True)
+        what = f"{job.prompts} × {job.samples} × {job.tokens} | {'LoRA' if job.lora else 'Every weight'}"
+        times = f"{spread(own, '.1f')} | {spread(other, '.1f')} | {other.mean() / own.mean():.1f}"
+        print(f"| {job.name} | {what} | {times} |", flush=True)
 
 
 if __name__ == "__main__":

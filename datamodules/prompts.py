@@ -143,6 +143,7 @@ class Prompts(Answering):
 
         self._chooser = Chooser(self.sampler)
         self._prepared: set[str] = set()
+        self._noted: set[str] = set()
         self._rollouts = self._tokens = self._weights_step = 0
         self._statistics: dict[str, float] = {}
         self._drawn: list[list[int]] = []
@@ -173,8 +174,8 @@ class Prompts(Answering):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        while self.sets.warnings:
-            self._note(self.sets.warnings.pop(0))
+        for warning in self.sets.warnings:
+            self._note_once(warning)
         if stage == "fit":
             self._keep_best() if self.sets.splits.val else self.skip_validation()
         if "rollouts" in (earlier := self._starting_state()):
@@ -186,6 +187,11 @@ class Prompts(Answering):
         callbacks = self.attached.callbacks  # type: ignore[attr-defined]
         if self.run_dir and not any(isinstance(each, BestCheckpoint) for each in callbacks):
             callbacks.append(BestCheckpoint())
+
+    def _note_once(self, message: str) -> None:
+        if message not in self._noted:
+            self._noted.add(message)
+            self._note(message)
 
     def _tell(self, message: str) -> None:
         if self.attached.is_global_zero:
@@ -217,9 +223,8 @@ class Prompts(Answering):
         )
         if len(long) == len(prompts):
             raise UserError(f"All {fault}.")
-        if long and fault not in self._prepared:
-            self._prepared.add(fault)
-            self._note(f"{fault}. They are left out: {listed((prompts[place].id for place in long), 5)}.")
+        if long:
+            self._note_once(f"{fault}. They are left out: {listed((prompts[place].id for place in long), 5)}.")
         return [each for place, each in enumerate(prompts) if place not in long]
 
     def _rng(self, purpose: str, *key: int) -> np.random.Generator:
@@ -321,10 +326,8 @@ class Prompts(Answering):
             figures |= results.pass_rates(sampled, self.pass_at or results.usual_ks(how.samples), self.pass_threshold)
             figures["sampled_reward"] = results.means(sampled)["reward"]
             rows += results.rows_of(sampled, greedy=False)
-        seen = sum(mark in self._trained_on for mark in fingerprints(prompts).tolist())
-        if seen and (fault := f"{seen:,} of these {len(prompts):,} {split}_prompts") not in self._prepared:
-            self._prepared.add(fault)
-            self._note(f"These weights were trained on {fault}.")
+        if seen := sum(mark in self._trained_on for mark in fingerprints(prompts).tolist()):
+            self._note_once(f"These weights were trained on {seen:,} of these {len(prompts):,} {split}_prompts.")
         path = self._write(rows, split)
         if path and self._stage != "fit":
             self._tell(f"The {len(rows):,} answers to {len(prompts):,} prompts are in {path}.")

@@ -123,7 +123,7 @@ def cli(monkeypatch, capfd):
         except SystemExit as stop:
             code = stop.code
         result = Result(code, *capfd.readouterr())
-        assert result.status == status, result.err
+        assert result.status in (status if isinstance(status, tuple) else [status]), result.err
         return result
 
     return run

@@ -16,6 +16,7 @@ from tiny_models import PROBLEMS, write_records
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))}
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEED_CLANG = ("README.md", "unroll.md")
 MY_ENV = """import gymnasium
 gymnasium.register("MyEnv-v0", lambda size: gymnasium.make("CartPole-v1", max_episode_steps=size))
@@ -37,6 +38,7 @@ def shorteners(model):
         "unroll": unroll,
         "unroll-original": unroll,
         "unroll-ppo": {"data": rollouts | {"env_kwargs": {"programs": "set", "pairs": 3}}},
+        "grpo": {"model": {"name": model}, "data": {"total_steps": 2, "batch_size": 2, "samples": 2, "held_out": 2}},
         "rlvr": {
             "model": {"name": model},
             "data": TINY_RLVR["data"] | {"rounds": 1, "tasks": {"solve": 1, "deduction": 1}, "eval_samples": 1},
@@ -50,6 +52,8 @@ def reader(library, model):
     library.rename("my_texts")
     Path("my_module.py").write_text(MY_ENV)
     write_records(Path("problems.jsonl"), PROBLEMS)
+    chats = ({"prompt": [{"role": "user", "content": f"{n} + 3?"}], "answer": str(n + 3)} for n in range(9))
+    write_records(Path("chats.jsonl"), chats)
     write_records(Path("samples.jsonl"), [{"task_id": "Mbpp/3", "solution": "def is_not_prime(n): return False"}])
     for number, name in enumerate(["kernel.c", "solver.c", "set/train/a.c", "set/test/b.c"]):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
@@ -123,7 +127,7 @@ def test_a_page_runs(cli, request, name):
             if named[2]:
                 run_line(cli, named[2], request)
         elif language == "python":
-            exec(compile(text, name, "exec"), {})
+            exec(compile(text.replace(PRETRAINED, request.getfixturevalue("model")), name, "exec"), {})
         elif language == "json":
             json_example(cli, text)
         elif language != "text":  # which is a command's output

@@ -42,10 +42,11 @@ SOLVE_ONLY = ["--data.tasks", "{solve: 1, induction: 0, deduction: 0, abduction:
 
 
 class Counting(Batched):
-    calls = 0
+    calls, prompts = 0, ()
 
     def generate(self, policy, requests, report):
         Counting.calls += 1
+        Counting.prompts += tuple(policy.tokenizer.decode(each.prompt) for each in requests)
         return super().generate(policy, requests, report)
 
 
@@ -202,6 +203,13 @@ def test_phase_five_trains_from_a_folder_alone(cli, fit):
     }
     assert {each["prompt"] for each in answers("b")} == stored
     assert any(column("b", "train/loss"))
+
+    system, table = {"role": "system", "content": "Be brief."}, pq.read_table("tasks/deduction.parquet")
+    rows = [row | {"prompt": [system, *row["prompt"]]} for row in table.to_pylist()]
+    pq.write_table(table.from_pylist(rows, table.schema), "tasks/deduction.parquet")
+    cli(*fit, "--data.tasks_from", "tasks", "--data.rounds", 1, "--model.generator", "test_rlvr.Counting", "--run_dir", "c")
+    assert sum(prompt.startswith("<system>Be brief.\n<user>") for prompt in Counting.prompts) == len(rows)
+    assert pq.read_table("c/rounds/001/deduction.parquet").to_pylist()[0]["prompt"][0] == system
 
 
 def test_the_proposers_tasks_earn_their_learnability_and_are_trained_on_later(cli, fit):

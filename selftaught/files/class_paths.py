@@ -104,11 +104,14 @@ def arguments_of(thing: Any) -> dict[str, Any] | None:
 
 
 def describe_arguments(arguments: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
-    """A function or a class that is an argument by itself goes by its path, which the parser then imports."""
-    return {
-        name: path_of(value) if inspect.isfunction(value) or inspect.isclass(value) else describe(value, depth)
-        for name, value in arguments.items()
-    }
+    """A function or a class that is an argument goes by its path, which the parser then imports."""
+
+    def described(value: Any) -> Any:
+        if isinstance(value, list | tuple) and any(map(inspect.isfunction, value)):
+            return list(map(described, value))
+        return path_of(value) if inspect.isfunction(value) or inspect.isclass(value) else describe(value, depth)
+
+    return {name: described(value) for name, value in arguments.items()}
 
 
 def describe(value: Any, depth: int = 0) -> Any:

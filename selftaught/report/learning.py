@@ -15,8 +15,8 @@ from selftaught.report.runs import Run
 _AXES = {"train/tokens": "tokens", "train/env_steps": "environment steps", "train/examples": "examples"}
 _HEADLINES = (
     *("val/loss", "val/accuracy", "train/loss", "eval/stages_mean", "eval/return_mean", "rollout/return_mean"),
-    *("rollout/length_mean", "val/return_mean", "train/return_last", "train/modelled_return_last", "rollout/reward"),
-    *("round/pass@1", "val/pass@1"),
+    *("rollout/length_mean", "val/return_mean", "train/return_last", "train/modelled_return_last", "val/reward"),
+    *("rollout/reward", "round/pass@1", "val/pass@1"),
 )
 _ITEMISED = ("topic_", "program_")
 _CHARTS, _CHARTS_OF_ITEMS = 80, 120

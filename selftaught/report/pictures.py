@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +20,12 @@ from selftaught.report.markup import Html, image, table, tag
 from selftaught.report.runs import Run
 
 log = logging.getLogger(__name__)
-_TOPICS, _PROGRAMS, _TEXT = 16, 100, 2000
+_TOPICS, _PROGRAMS, _ANSWERS, _TEXT = 16, 100, 4, 2000
 
 
 def pictures_of(run: Run, colours: charts.Palette, play: bool) -> list[Html]:
     drawn = [*_topic_mixture(run, colours), *_rewards(run, colours), *_speedups(run, colours)]
-    return [*drawn, *_episode(run, play), *_answers(run)]
+    return [*drawn, *_episode(run, play), *_answers(run), *_held_out_answers(run)]
 
 
 def _matching(run: Run, pattern: str) -> dict[str, Curve]:
@@ -72,8 +73,12 @@ def _episode(run: Run, play: bool) -> list[Html]:
 
 def _rewards(run: Run, colours: charts.Palette) -> list[Html]:
     kinds = _matching(run, "rollout/(.*)_reward") if "train/round" in run.curves else {}
-    curves = {kind: [curve] for kind, curve in kinds.items()}
-    return [charts.lines("Mean reward by task type", "step", curves, colours)] if kinds else []
+    groups = dict(islice(_matching(run, "val/group_reward/(.*)").items(), _TOPICS))
+    return [
+        charts.lines(title, "step", {name: [curve] for name, curve in curves.items()}, colours)
+        for title, curves in (("Mean reward by task type", kinds), ("Validation reward by group", groups))
+        if curves
+    ]
 
 
 def _answers(run: Run) -> list[Html]:
@@ -95,6 +100,24 @@ def _answers(run: Run) -> list[Html]:
     ]
     caption = f"The best and the worst answer of each type in {newest.relative_to(run.path)}."
     return [tag("p", caption), table(["Type", "Reward", "Prompt", "Answer", "Verdict"], rows)]
+
+
+def _held_out_answers(run: Run) -> list[Html]:
+    steps = {path: re.fullmatch(r"(?:val|test)-step-(\d+).*", path.name) for path in run.path.glob("answers/*.jsonl")}
+    if not (files := [(int(match[1]), path) for path, match in steps.items() if match]):
+        return []
+    answers, newest = [], max(files)[1]
+    with open_text(newest) as stream:
+        for line in stream:
+            with suppress(ValueError, LookupError, TypeError):
+                row = json.loads(line)
+                asked = row["prompt"] if isinstance(row["prompt"], str) else row["prompt"][-1]["content"]
+                answers += [(float(row["reward"]), str(row["id"]), str(asked), str(row["answer"]))] * row["greedy"]
+    answers.sort(reverse=True)
+    shown = dict.fromkeys(answers[:_ANSWERS] + answers[-_ANSWERS:])
+    rows = [[name, reward, _text(asked), _text(answer)] for reward, name, asked, answer in shown]
+    caption = f"The best and the worst greedy answers in {newest.relative_to(run.path)}."
+    return [tag("p", caption), table(["Id", "Reward", "Prompt, or its last message", "Answer"], rows)]
 
 
 def _text(text: str) -> Html:
