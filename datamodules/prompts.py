@@ -200,8 +200,8 @@ class Prompts(Answering):
     @property
     def _asker(self) -> Asker:
         trainer = self.attached
-        ranks = {"rank": trainer.global_rank, "ranks": trainer.world_size}
-        share = partial(shared, **ranks, gather=partial(loop.gather_objects, trainer))
+        gather = partial(loop.gather_objects, trainer)
+        share = partial(shared, rank=trainer.global_rank, ranks=trainer.world_size, gather=gather)
         return Asker(self._model, self.system_prompt, self.stop, self.max_prompt_tokens, share)
 
     @cached_property

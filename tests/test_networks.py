@@ -199,3 +199,18 @@ def test_muon_follows_torchs_muon_on_matrices_and_adamw_elsewhere(shape):
             optimizer.step()
     torch.testing.assert_close(ours[0], theirs[0], atol=5e-3, rtol=0)
     assert torch.equal(ours[1], theirs[1])
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+@pytest.mark.parametrize(
+    ("shape", "bias", "frozen"), [((1,), False, False), ((1, 37), True, False), ((3, 5), False, True)]
+)
+def test_a_pretrained_models_faster_layers_have_the_same_values_and_gradients(monkeypatch, shape, bias, frozen):
+    monkeypatch.setattr(cpu, "MKL_IS_SLOW", True)
+    monkeypatch.setattr(cpu, "_AMD", True)
+    layer, x = torch.nn.Linear(96, 128, bias).requires_grad_(not frozen), torch.randn(*shape, 96, requires_grad=True)
+    inputs = [x, *(each for each in layer.parameters() if each.requires_grad)]
+    expected = (y := layer(x), *torch.autograd.grad(y.sin().sum(), inputs))
+    cpu.speed_up_linear_layers(layer)
+    torch.testing.assert_close((y := layer(x), *torch.autograd.grad(y.sin().sum(), inputs)), expected)
+    assert y.grad_fn.name() == ("AddBackward0" if bias else "_ProductBackward")

@@ -207,7 +207,17 @@ def test_phase_five_trains_from_a_folder_alone(cli, fit):
     system, table = {"role": "system", "content": "Be brief."}, pq.read_table("tasks/deduction.parquet")
     rows = [row | {"prompt": [system, *row["prompt"]]} for row in table.to_pylist()]
     pq.write_table(table.from_pylist(rows, table.schema), "tasks/deduction.parquet")
-    cli(*fit, "--data.tasks_from", "tasks", "--data.rounds", 1, "--model.generator", "test_rlvr.Counting", "--run_dir", "c")
+    cli(
+        *fit,
+        "--data.tasks_from",
+        "tasks",
+        "--data.rounds",
+        1,
+        "--model.generator",
+        "test_rlvr.Counting",
+        "--run_dir",
+        "c",
+    )
     assert sum(prompt.startswith("<system>Be brief.\n<user>") for prompt in Counting.prompts) == len(rows)
     assert pq.read_table("c/rounds/001/deduction.parquet").to_pylist()[0]["prompt"][0] == system
 

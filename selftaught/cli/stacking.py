@@ -69,9 +69,9 @@ def _aliases(classes: dict[str, str]) -> dict[str, str]:
 def _group_aliases(layer: Layer, classes: dict[str, str]) -> None:
     """So that the later of two layers wins, by whichever name each knows a setting."""
     data = layer.get("data")
-    arguments = data.get("init_args", data) if isinstance(data, dict) else None
-    for alias, target in _aliases(classes).items() if isinstance(arguments, dict) else ():
-        if alias in arguments:
+    arguments = data.get("init_args", data) if isinstance(data, dict) else {}
+    for alias, target in _aliases(classes).items():
+        if isinstance(arguments, dict) and alias in arguments:
             group, name = target.split(".")
             if name in (held := arguments[group] if isinstance(arguments.get(group), dict) else Dotted()):
                 raise UserError(f"data.{alias} is another name for data.{target}. Give it once.")

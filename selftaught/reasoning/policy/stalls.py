@@ -9,7 +9,7 @@ from selftaught.reasoning.policy.advantages import Rewarded
 _MOST = 0.9
 
 
-def differ(rewards: Sequence[float]) -> bool:
+def differ(rewards: Sequence[float] | np.ndarray) -> bool:
     return bool(np.ptp(rewards) > 1e-9)
 
 
