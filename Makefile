@@ -8,7 +8,7 @@ COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 # Bytecode is kept, since the tests start many interpreters.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo check quick-tests all-tests test test-packages lint api install
+.PHONY: demo check quick-tests all-tests test test-vllm test-packages lint api install
 
 # Trains on this Python's standard library. Run again, it resumes; remove runs/demo to start over.
 demo: .venv/installed
@@ -28,6 +28,10 @@ test:
 
 all-tests: .venv/installed-dev test-packages
 	$(PYTEST) --durations 10
+
+# Against the real vLLM on the CPU, whose environment takes 3 GB.
+test-vllm: .venv/installed-dev .venv-vllm/installed
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest tests/real_vllm.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -58,3 +62,8 @@ $(BIN)/pip:
 	$(INSTALL) '.[dev]'
 	@$(COMPILE)
 	@touch $@ .venv/installed
+
+.venv-vllm/installed: scripts/install-test-vllm.sh | $(BIN)/pip
+	@echo "Installing vLLM for the CPU into .venv-vllm; this takes a few minutes."
+	sh scripts/install-test-vllm.sh "$(PYTHON)" .venv-vllm
+	@touch $@

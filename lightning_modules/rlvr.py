@@ -1,13 +1,13 @@
 """Reinforcement learning from verifiable rewards, on any Hugging Face causal model.
 
-The loss and the task-relative baseline are AZR's. Three things differ: the old log-probabilities are the sampler's own
-and not a second pass's; a critic is a head on the policy and not a second model; and tasks whose answers all have zero
+The loss and the task-relative baseline are AZR's. Three things differ: the old log-probabilities are the sampler's own,
+unless it is vLLM; a critic is a head on the policy and not a second model; and tasks whose answers all have zero
 advantage are left out of a step, unless an entropy, KL or value term could learn from them.
 """
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -17,13 +17,15 @@ from torch import Tensor, nn
 from selftaught.errors import UserError, require_at_least, require_betas, require_fraction
 from selftaught.lightning_modules.base import Learner
 from selftaught.lightning_modules.causal_learner import CausalLearner
+from selftaught.lightning_modules.hosting import Closing, TrainerHost
 from selftaught.reasoning.policy import advantages
 from selftaught.reasoning.policy.advantages import Rewarded
 from selftaught.reasoning.policy.generation import Batched, Completion, Generator, Request
-from selftaught.reasoning.policy.model import Lora
-from selftaught.reasoning.policy.objective import AnswerBatch, Group, Normalization, Objective, token_weights
+from selftaught.reasoning.policy.model import Lora, Scores
+from selftaught.reasoning.policy.objective import GAP, AnswerBatch, Group, Normalization, Objective, token_weights
 from selftaught.reasoning.policy.protocols import AnswerSource
 from selftaught.reasoning.policy.schedule import Schedule, Shape
+from selftaught.reasoning.policy.vllm import VLLM
 from selftaught.run import branches, loop
 from selftaught.strategies.base import in_step
 
@@ -34,6 +36,7 @@ _ESTIMATORS = {
     "dr_grpo": advantages.dr_grpo,
     "rloo": advantages.rloo,
 }
+_HOW_TO_SAMPLE = ("prompts", "url", "folder", "merge", "max_gap", "retries", "timeout", "concurrency")
 _IDLE = Group([1], [[1]], torch.zeros(1), torch.zeros(1), torch.zeros(1))
 
 
@@ -59,7 +62,7 @@ class RLVR(CausalLearner):
         gradient_checkpointing: Recompute each layer in the backward pass, to save memory.
         share_prefixes: Compute once the tokens that answers have in common, where the model allows. Its masks grow
             with the square of a task's tokens, so turn it off for single answers of many thousands.
-        generator: What samples the answers: `Batched` (the default), or a `Generator` of your own.
+        generator: What samples the answers: `Batched` (the default), `VLLM`, or a `Generator` of your own.
         init_from: A checkpoint or a run directory, whose weights start a new run.
         compile: Run the network's training passes through `torch.compile`, which needs a C++ compiler on a CPU.
         lr_schedule: How the rate falls from `lr` as the DataModule's budget of steps or rounds is spent.
@@ -71,8 +74,14 @@ class RLVR(CausalLearner):
 
     CHECKPOINT_KEY, BATCH, FED_BY = "rlvr", AnswerBatch, "SelfPlay"
     DESIGN = "lora"
-    CHANGEABLE = (*Learner.CHANGEABLE, "name", "gradient_checkpointing", "generator", "generator.prompts")
-    PATHS = (*Learner.PATHS, "name")
+    CHANGEABLE = (
+        *Learner.CHANGEABLE,
+        "name",
+        "gradient_checkpointing",
+        "generator",
+        *(f"generator.{name}" for name in _HOW_TO_SAMPLE),
+    )
+    PATHS = (*Learner.PATHS, "name", "generator.folder")
 
     source: AnswerSource
 
@@ -128,6 +137,8 @@ class RLVR(CausalLearner):
         self.reference = None
         self._peaks: list[float] = []
         self._step_is_empty = False
+        self._gaps: dict[str, float] = {}
+        """Of the latest rollout, if a second pass has scored it."""
 
     def training_step(self, batch: AnswerBatch, batch_idx: int) -> Tensor:
         trainer = self.trainer
@@ -138,15 +149,18 @@ class RLVR(CausalLearner):
         scores = self.policy(sequences, batch.temperature, self.objective.entropy_coefficient > 0, batch.top_p)
         totals = self.objective(scores, groups, reference, token_weights(batch, self.normalization))
         per_token = token_weights(batch, "dapo")
-        shares = {name: total if name == "loss" else total * per_token for name, total in totals.items()}
+        shares = {f"train/{name}": total if name == "loss" else total * per_token for name, total in totals.items()}
+        if batch.fresh and batch.step_tokens and not self._gaps:
+            sampled = torch.cat([group.log_probs for group in groups]).to(self.device)
+            shares[GAP] = (scores.log_probs - sampled).abs().sum() * per_token
 
         self._step_is_empty = not batch.step_tokens
         lr = self._set_rate()
-        if self._log_step({f"train/{name}": share for name, share in shares.items()}, add_up=True):
-            loop.log_row(trainer, {"train/lr": lr})
+        if self._log_step(shares, add_up=True):
+            loop.log_row(trainer, {"train/lr": lr} | self._gaps)
         self.source.feed_back()
         # Lightning averages over a step's batches and ranks, whose shares should add up.
-        return shares["loss"] * trainer.accumulate_grad_batches * trainer.world_size
+        return shares["train/loss"] * trainer.accumulate_grad_batches * trainer.world_size
 
     @torch.no_grad()
     def _reference(self, sequences: list[tuple[list[int], list[list[int]]]], batch: AnswerBatch) -> Tensor:
@@ -154,6 +168,9 @@ class RLVR(CausalLearner):
             return self.reference(sequences, batch.temperature, top_p=batch.top_p).log_probs
         with self.policy.without_adapters():
             return self.policy(sequences, batch.temperature, top_p=batch.top_p).log_probs
+
+    def configure_callbacks(self) -> list[Any]:
+        return super().configure_callbacks() + [Closing()] * isinstance(self.generator, VLLM)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -190,6 +207,15 @@ class RLVR(CausalLearner):
             for group in checkpoint["optimizer_states"][0]["param_groups"]:
                 group["lr"] = self.lr
         super().on_load_checkpoint(checkpoint)
+        self._gaps = checkpoint[self.CHECKPOINT_KEY].get("gaps", {})
+        if isinstance(self.generator, VLLM):
+            self.generator.first_gaps |= checkpoint[self.CHECKPOINT_KEY].get("first_gaps", {})
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[self.CHECKPOINT_KEY] |= {"gaps": self._gaps} if self._gaps else {}
+        if isinstance(self.generator, VLLM):
+            checkpoint[self.CHECKPOINT_KEY]["first_gaps"] = dict(self.generator.first_gaps)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._step_is_empty:  # momentum and weight decay would move the weights all the same
@@ -208,9 +234,15 @@ class RLVR(CausalLearner):
         with self.trainer.precision_plugin.forward_context(), in_step(self.trainer, model, idle):
             yield
 
+    def _scoring(self) -> AbstractContextManager[None]:
+        return self._between_steps(self.policy, lambda: self.policy([(_IDLE.prompt, _IDLE.answers)], 1.0))
+
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], report: Callable[[float], None]) -> list[list[Completion]]:
         self._require_top_p(min((each.top_p for each in requests), default=1.0))
+        if isinstance(self.generator, VLLM):
+            self.generator.host = TrainerHost(self)
+            return self.generator.generate(self.policy, requests, report)
         model, token = self.policy.model, torch.tensor([[1]], device=self.device)
         with self._between_steps(model, lambda: model(input_ids=token, use_cache=False)):
             return self.generator.generate(self.policy, requests, report)
@@ -220,15 +252,19 @@ class RLVR(CausalLearner):
         return 2 if self.estimator in ("grpo", "dr_grpo", "rloo") else 1
 
     def estimate(self, rollout: Sequence[Rewarded], temperature: float, top_p: float = 1.0) -> list[Group]:
+        estimates: Sequence[np.ndarray] = []
         returns: Sequence[np.ndarray | None] = [None] * len(rollout)
+        scores: list[Scores] = []
         if self.estimator != "ppo":
             estimates = _ESTIMATORS[self.estimator](rollout)
         elif rollout:
-            estimates, returns = advantages.gae(rollout, self._values(rollout, temperature), self.gae_lambda)
-        else:
-            return []
+            scores = self._score(
+                [(each.prompt, [c.tokens for c in each.completions]) for each in rollout], temperature, top_p
+            )
+            values = [each.values.numpy() for each in scores if each.values is not None]
+            estimates, returns = advantages.gae(rollout, values, self.gae_lambda)
         keep_all = self.estimator == "ppo" or self.objective.entropy_coefficient or self.objective.kl_coefficient
-        return [
+        groups = [
             Group(
                 each.prompt,
                 [completion.tokens for completion in each.completions],
@@ -239,16 +275,25 @@ class RLVR(CausalLearner):
             for each, estimate, target in zip(rollout, estimates, returns, strict=True)
             if keep_all or estimate.any()
         ]
+        self._gaps = {}
+        if isinstance(self.generator, VLLM):
+            scores = scores or self._score([(group.prompt, group.answers) for group in groups], temperature, top_p)
+            groups, self._gaps = self.generator.correct(groups, [each.log_probs for each in scores])
+            loop.measure(self.trainer, self._gaps)
+        return groups
 
     @torch.no_grad()
-    def _values(self, rollout: Sequence[Rewarded], temperature: float) -> list[np.ndarray]:
-        rank, ranks, values = self.global_rank, self.trainer.world_size, {}
-        with self._between_steps(self.policy, lambda: self.policy([(_IDLE.prompt, _IDLE.answers)], temperature)):
-            for place in range(rank, len(rollout), ranks):
-                answers = [completion.tokens for completion in rollout[place].completions]
-                values[place] = self.policy([(rollout[place].prompt, answers)], temperature).values.cpu().numpy()
-        parts = loop.gather_objects(self.trainer, values)
-        return [parts[place % ranks][place] for place in range(len(rollout))]
+    def _score(
+        self, sequences: list[tuple[list[int], list[list[int]]]], temperature: float, top_p: float
+    ) -> list[Scores]:
+        """Each prompt's answers, on the CPU. The ranks share the work, and all get all."""
+        ranks, own = self.trainer.world_size, []
+        with self._scoring():
+            for each in sequences[self.global_rank :: ranks]:
+                log_probs, _, values = self.policy([each], temperature, top_p=top_p)
+                own.append(Scores(log_probs.cpu(), None, None if values is None else values.cpu()))
+        parts = loop.gather_objects(self.trainer, own)
+        return [parts[place % ranks][place // ranks] for place in range(len(sequences))]
 
 
 def _require_among(choices: tuple[str, ...], name: str, value: str) -> None:

@@ -16,7 +16,7 @@ from selftaught.cli import configs
 from selftaught.datamodules import Rollouts
 from selftaught.lightning_modules import PPO
 
-RECIPES = {name: layer for name, path in configs.bundled().items() if "model" in (layer := configs.read(path))}
+RECIPES = {name: layer for name, path in configs.bundled().items() if "data" in (layer := configs.read(path))}
 ROLLOUTS = {"num_envs": 2, "rollout_steps": 4, "minibatch_size": 4, "eval_episodes": 1, "eval_max_steps": 3}
 SHORT = {
     "Curriculum": {"corpus": "library", "vocab_size": 300, "context": 16, "validation_tokens": 32, "test_tokens": 32},

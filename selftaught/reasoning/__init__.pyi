@@ -5,6 +5,7 @@ from .policy.generation import Completion as Completion
 from .policy.generation import Generator as Generator
 from .policy.generation import Request as Request
 from .policy.model import Lora as Lora
+from .policy.vllm import VLLM as VLLM
 from .selfplay.phases import Building as Building
 from .selfplay.phases import Grading as Grading
 from .selfplay.phases import Measuring as Measuring

@@ -109,7 +109,7 @@ def _sample(policy: Policy, requests: Sequence[Request], report: Callable[[float
                     forks[token] = _Row(row.request, [], [*row.tokens, token], [*row.log_probs, log_prob])
                 forks[token].samples.append(sample)
             for child in forks.values():
-                stopped = _has_stopped(policy, child.tokens, request.stop)
+                stopped = has_stopped(policy, child.tokens, request.stop)
                 if stopped or len(child.tokens) == request.max_new_tokens:
                     completion = Completion(child.tokens, child.log_probs, not stopped)
                     ended[row.request] |= dict.fromkeys(child.samples, completion)
@@ -141,7 +141,7 @@ def _pick(logits: Tensor, requests: list[Request], uniforms: list[Tensor]) -> tu
     return tokens.tolist(), probs.gather(1, tokens).log().tolist()
 
 
-def _has_stopped(policy: Policy, tokens: list[int], stop: tuple[str, ...]) -> bool:
+def has_stopped(policy: Policy, tokens: list[int], stop: tuple[str, ...]) -> bool:
     if tokens[-1] in policy.end_tokens or not stop:
         return tokens[-1] in policy.end_tokens
     tail = policy.decode(tokens[-max(map(len, stop)) - 1 :])

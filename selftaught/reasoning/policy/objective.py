@@ -9,6 +9,7 @@ from torch import Tensor
 from selftaught.errors import UserError, require_at_least, require_fraction
 from selftaught.reasoning.policy.model import Scores
 
+GAP = "rollout/log_prob_gap"
 Normalization = Literal["dapo", "grpo", "dr_grpo"]
 
 
@@ -18,9 +19,11 @@ class Group(NamedTuple):
     prompt: list[int]
     answers: list[list[int]]
     log_probs: Tensor
-    """At sampling."""
+    """Under the weights that sampled them."""
     advantages: Tensor
     returns: Tensor | None = None
+    corrections: Tensor | None = None
+    """Truncated importance weights, where the generator's probabilities are not quite the trainer's."""
 
 
 class AnswerBatch(NamedTuple):
@@ -78,6 +81,8 @@ class Objective:
         loss = -torch.min(ratio * advantages, clipped * advantages)
         if self.dual_clip is not None:
             loss = torch.where(advantages < 0, loss.clamp(max=-self.dual_clip * advantages), loss)
+        if corrections := [group.corrections for group in groups if group.corrections is not None]:
+            loss = loss * torch.cat(corrections).to(device)
         parts = {"approx_kl": ratio - 1 - log_ratio, "clip_fraction": (ratio != clipped).float()}
         if scores.entropies is not None:
             parts["entropy"] = scores.entropies
