@@ -288,16 +288,17 @@ def test_a_hang_in_a_coroutine_or_off_the_main_thread():
 
 
 @pytest.mark.slow
-def test_native_code_that_heeds_no_signal_ends_the_process():
-    script = """if 1:
-        import itertools
+@pytest.mark.parametrize("work", ["sum(itertools.repeat(0))", "ThreadPoolExecutor().submit(time.sleep, 500).result()"])
+def test_native_code_that_heeds_no_signal_or_a_hung_thread_does_not_keep_the_process(work):
+    script = f"""if 1:
+        import itertools, time; from concurrent.futures import ThreadPoolExecutor
         from selftaught.machine import time_limit
-        time_limit._LAST_RESORT = 0.1
-        time_limit.TimeLimit(0.1, str).run(lambda: sum(itertools.repeat(0)))
+        time_limit._LAST_RESORT = 0.5
+        time_limit.TimeLimit(0.1, str).run(lambda: {work})
     """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert result.returncode == 1
-    assert "line 5 in <lambda>" in result.stderr
+    assert "Timeout (" in result.stderr
 
 
 BOTH = [Prompt("a", "?", {"answer": "2", "solution": "4"})]

@@ -17,6 +17,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -59,6 +60,7 @@ class TimeLimit:
     def run(self, work: Callable[[], T]) -> T:
         """What `work` returns or raises, or an `OverdueError`."""
         self.renew()
+        before = set(threading.enumerate())
         try:
             result = (self._here if threading.current_thread() is threading.main_thread() else self._apart)(work)
         except BaseException as error:
@@ -67,6 +69,8 @@ class TimeLimit:
         finally:
             faulthandler.cancel_dump_traceback_later()
         if self._frames is not None:
+            if any(not each.daemon for each in set(threading.enumerate()) - before):
+                _limit_exit()
             raise OverdueError(self._frames)
         return result
 
@@ -126,6 +130,12 @@ class TimeLimit:
                 raise _Stop
             wait([outcome], min(left, 3600))
         return outcome.result()
+
+
+def _limit_exit() -> None:
+    """Python waits for a pool's threads as it exits, before any `atexit` function, and one of them may be hung."""
+    watchdog = partial(faulthandler.dump_traceback_later, _LAST_RESORT, file=2, exit=True)
+    getattr(threading, "_register_atexit", lambda _: None)(watchdog)
 
 
 def _stoppable(work: Callable[[], T]) -> T:
