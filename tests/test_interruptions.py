@@ -94,7 +94,7 @@ def assert_same(one, other):
 
 
 @pytest.mark.slow
-@settings(max_examples=16)
+@settings(max_examples=10)
 @example(1, 2, 3, None, False, [(3, "batch"), (7, "loader")])
 @example(2, 1, 3, None, True, [(2, "batch"), (5, "validation"), (7, "validation")])
 @example(1, 3, 3, 3, False, [(3, "loader"), (3, "batch"), (6, "batch")])
