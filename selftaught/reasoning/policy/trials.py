@@ -4,7 +4,7 @@ The measure is the model's own plain pass over one sequence alone. Adapters hold
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, get_args
@@ -32,12 +32,13 @@ class Findings(NamedTuple):
 
 def run(passes: Passes, name: str, share_prefixes: bool) -> Findings:
     """Find the fastest way through the model that computes what it should, or refuse the model."""
-    model = passes.model.eval()
+    model, failure = passes.model.eval(), f"{name} cannot score a sequence of tokens"
     with _weights_keep_order(model), torch.random.fork_rng([]):
-        with explained(f"{name} cannot score a sequence of tokens", Exception, remedy=_remedy(model)):
+        with explained(failure, Exception, remedy=_remedy(model)):
             idle = _idle_weights(model)
-        with torch.no_grad(), _perturbed(live := _live_adapters(model, idle, name)):
-            expected = _alone(model, _PREFIXES)
+        with torch.no_grad(), _in_float32(model), _perturbed(live := _live_adapters(model, idle, name)):
+            with explained(failure, Exception, remedy=_remedy(model)):
+                expected = _alone(model, _PREFIXES)
             if live:
                 with explained(f"Cannot merge these adapters into {name}", Exception, remedy=_remedy(model)):
                     _require_mergeable(model, live, expected[0])
@@ -53,7 +54,8 @@ def run(passes: Passes, name: str, share_prefixes: bool) -> Findings:
 def _remedy(model: nn.Module) -> str:
     if not adapters.layers(model):
         return "Use another model."
-    return f"Name other layers in lora.targets, from {listed(adapters.kinds_of_layer(model), 20)}."
+    wider = "" if model.dtype == torch.float32 else " Or keep the base in float32."
+    return f"Name other layers in lora.targets, from {listed(adapters.kinds_of_layer(model), 20)}.{wider}"
 
 
 def _alone(model: Any, rows: list[list[int]]) -> Tensor:
@@ -64,11 +66,31 @@ def _alone(model: Any, rows: list[list[int]]) -> Tensor:
     return torch.stack([logits[tuple(row)][0, -1] for row in rows])
 
 
-def _agree(model: Any, found: Tensor, expected: Tensor, slack: float = 1.0) -> bool:
-    errors = (found.float() - expected.float()).abs()
-    if model.dtype == torch.float32:
-        return bool(errors.max() <= 1e-4 * slack * expected.abs().max())
-    return bool(errors.median() <= 0.05 * slack * expected.float().std())  # rounding may even pick another expert
+def _agree(found: Tensor, expected: Tensor, slack: float = 1.0) -> bool:
+    return bool((found - expected).abs().max() <= 1e-4 * slack * expected.abs().max())
+
+
+@contextmanager
+def _in_float32(model: nn.Module) -> Iterator[None]:
+    """bfloat16's rounding would hide a fault, or pick another expert. A layer is widened only while it runs."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    narrow = {each: each.data for each in (*model.parameters(), *model.buffers()) if each.dtype == torch.bfloat16}
+    layers = {name: each for name, each in model.named_modules() if isinstance(each, GradientCheckpointingLayer)}
+    outermost = (each for name, each in layers.items() if not any(name.startswith(f"{other}.") for other in layers))
+    owned = {layer: [each for each in layer.parameters() if each in narrow] for layer in outermost}
+
+    def convert(tensors: Iterable[Tensor], wide: bool) -> None:
+        for each in tensors:
+            each.data = narrow[each].float() if wide else narrow[each]
+
+    with ExitStack() as stack:
+        stack.callback(convert, narrow, False)
+        convert(narrow.keys() - {each for own in owned.values() for each in own}, True)
+        for layer in owned:
+            stack.enter_context(layer.register_forward_pre_hook(lambda own, _: convert(owned[own], True)))
+            stack.enter_context(layer.register_forward_hook(lambda own, *_: convert(owned[own], False)))
+        yield
 
 
 def _ways(model: Any, share_prefixes: bool) -> list[Way]:
@@ -94,7 +116,7 @@ def _works(passes: Passes, way: Way, expected: Tensor) -> bool:
             steps.append(decoding.logits)
         slack = 10 if way == "uncached" else 1
         found = (logits[index], torch.stack(steps, dim=1).flatten(0, 1))
-        return all(_agree(passes.model, each, expected, slack) for each in found)
+        return all(_agree(each, expected, slack) for each in found)
     except Exception as error:  # whatever a model raises at inputs that it was not written for
         log.debug("The model does not run %s: %r", way, error)
         return False
@@ -166,7 +188,7 @@ def _require_mergeable(model: nn.Module, layers: list[Any], expected: Tensor) ->
             place = (layer.get_base_layer(), adapters.adapted_weight(layer))
             parametrize.register_parametrization(*place, _Merged(layer), unsafe=True)
             stack.callback(parametrize.remove_parametrizations, *place, leave_parametrized=False)
-        if not _agree(model, _alone(model, _PREFIXES[:1])[0], expected, 10):
+        if not _agree(_alone(model, _PREFIXES[:1])[0], expected, 10):
             raise ValueError("the merged model computes something else, so the run could not be exported")
 
 
