@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, Timer
 
 from selftaught.callbacks.best import KeepsBest, path_of_best
+from selftaught.callbacks.best_checkpoint import BestCheckpoint
 from selftaught.errors import InterruptionError, SaveError, UserError
 from selftaught.run import branches, checkpoints, loop
 from selftaught.run.directory import METRICS, Directory
@@ -65,6 +66,10 @@ class Checkpointer(Checkpoint):
         if trainer.is_global_zero:
             self.directory.claim(trainer.datamodule)  # type: ignore[attr-defined]
             self.directory.clear(trainer.datamodule)  # type: ignore[attr-defined]
+
+    def keep_best(self, trainer: Trainer, monitor: str) -> None:
+        if not any(isinstance(each, KeepsBest) for each in trainer.callbacks):  # type: ignore[attr-defined]
+            trainer.callbacks.append(BestCheckpoint(monitor))  # type: ignore[attr-defined]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":

@@ -25,7 +25,7 @@ _PATIENCE = 5
 class Answering(Experience):
     """Samples a rollout, serves it in steps for some epochs, and samples the next. Every rank holds all state."""
 
-    BATCH = AnswerBatch
+    BATCH, INTERRUPTIBLE = AnswerBatch, True
 
     def __init__(
         self,

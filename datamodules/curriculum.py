@@ -66,7 +66,6 @@ class Curriculum(Experience):
     """
 
     BATCH = TextBatch
-    INTERRUPTIBLE = False
     CHANGEABLE = ("corpus", "validation_tokens", "test_tokens", "accept_changes", "prompt")
     """Settings that may differ when a run resumes. The library may move, because its text is compared."""
     PATHS = ("corpus", "tokenizer", "sampler.start_from")

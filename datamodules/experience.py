@@ -39,7 +39,7 @@ class Experience(Recorded, LightningDataModule, ABC):
 
     A subclass writes `next_batch`, and returns whatever it remembers from `shared_state` and `rank_state`. It then
     resumes exactly, on one rank or many, provided that it draws its random numbers from the generators offered here or
-    from torch's global one, which is seeded anew for each batch and each validation.
+    from torch's global one, which is seeded anew for each batch.
 
     Args:
         total_steps: Optimiser steps in the whole run, which is also the horizon of schedules. Null never ends.
@@ -47,8 +47,8 @@ class Experience(Recorded, LightningDataModule, ABC):
 
     BUDGET = "total_steps"
     """The setting that ends the run."""
-    INTERRUPTIBLE = True
-    """Whether a validation may raise `InterruptionError`. One in the middle of a step then costs a spare checkpoint."""
+    INTERRUPTIBLE = False
+    """Whether a validation may raise `InterruptionError`. Each is then seeded, and one in mid-step costs a save."""
     _BATCH_SIZES: tuple[str, ...] = ()
     """The settings whose product is what a batch adds to `_handed_out`."""
     _carried = 0
@@ -158,8 +158,12 @@ class Experience(Recorded, LightningDataModule, ABC):
     @property
     def run_dir(self) -> Path | None:
         """Where to keep files of the run, or None outside a `RunDirectory`."""
+        return keeper.run_dir if (keeper := self._run_keeper) else None
+
+    @property
+    def _run_keeper(self) -> KeepsRun | None:
         keepers = self.trainer.checkpoint_callbacks if self.trainer else []
-        return next((keeper.run_dir for keeper in keepers if isinstance(keeper, KeepsRun)), None)
+        return next((keeper for keeper in keepers if isinstance(keeper, KeepsRun)), None)
 
     @property
     def has_checkpoint(self) -> bool:

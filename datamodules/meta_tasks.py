@@ -49,7 +49,6 @@ class MetaTasks(Experience):
     """
 
     BATCH = Targets
-    INTERRUPTIBLE = False
     LATE_METRICS: tuple[str, ...] = ("train/return_first", "train/return_last")
     CHANGEABLE: tuple[str, ...] = (
         *("validation_tasks", "test_tasks", "adapt_steps", "eval_episodes", "eval_max_steps", "adapted_to"),

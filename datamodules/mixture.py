@@ -66,7 +66,6 @@ class Mixture(Experience):
         accept_changes: Resume, this once, although the examples in a data set have changed.
     """
 
-    INTERRUPTIBLE = False
     CHANGEABLE = ("num_workers", "test", "accept_changes")
     """Settings that may differ when a run resumes."""
     LATE_METRICS = ("topic_loss/",)

@@ -1,7 +1,6 @@
 """Reinforcement learning on the user's own prompts, with the user's own reward functions."""
 
 import logging
-import random
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
@@ -10,11 +9,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 
 from selftaught.datamodules.answering import Answering
 from selftaught.datamodules.experience import Once
-from selftaught.errors import UserError, listed, require_at_least
+from selftaught.errors import UserError, require_at_least
 from selftaught.files import class_paths
 from selftaught.files.outputs import output
 from selftaught.files.storage import replacing
@@ -176,17 +174,12 @@ class Prompts(Answering):
         super().setup(stage)
         for warning in self.sets.warnings:
             self._note_once(warning)
-        if stage == "fit":
-            self._keep_best() if self.sets.splits.val else self.skip_validation()
+        if stage == "fit" and not self.sets.splits.val:
+            self.skip_validation()
+        elif stage == "fit" and self._run_keeper:
+            self._run_keeper.keep_best(self.attached, "val/reward")
         if "rollouts" in (earlier := self._starting_state()):
             self._trained_on.update(earlier["trained_on"].tolist())
-
-    def _keep_best(self) -> None:
-        from selftaught.callbacks import BestCheckpoint
-
-        callbacks = self.attached.callbacks  # type: ignore[attr-defined]
-        if self.run_dir and not any(isinstance(each, BestCheckpoint) for each in callbacks):
-            callbacks.append(BestCheckpoint())
 
     def _note_once(self, message: str) -> None:
         if message not in self._noted:
@@ -207,25 +200,12 @@ class Prompts(Answering):
     @cached_property
     def _pool(self) -> list[Prompt]:
         """The prompts that the sampler chooses among, which is known only once there is a tokenizer."""
-        trainer, pool = self.attached, self._fitting(self.sets.splits.train, "prompts")
+        trainer, pool = self.attached, self._asker.fitting(self.sets.splits.train, "prompts", self._note_once)
         ids, groups = [each.id for each in pool], groups_of(pool, self.group_field)
         self._chooser.start(ids, groups, self.seed, new_run=not trainer.ckpt_path, reports=trainer.is_global_zero)
         among = f"{len(set(groups)):,} groups by {self.group_field}" if groups else "single prompts"
         self._tell(f"{self.sets.summary} {type(self.sampler).__name__} chooses among {among}.")
         return pool
-
-    def _fitting(self, prompts: list[Prompt], what: str) -> list[Prompt]:
-        asker = self._asker
-        long = dict.fromkeys(asker.too_long(prompts))
-        limit = "max_prompt_tokens" if asker.longest == self.max_prompt_tokens else "what the model's context allows"
-        fault = (
-            f"{len(long):,} of the {len(prompts):,} {what} have more than {asker.longest:,} tokens, which is {limit}"
-        )
-        if len(long) == len(prompts):
-            raise UserError(f"All {fault}.")
-        if long:
-            self._note_once(f"{fault}. They are left out: {listed((prompts[place].id for place in long), 5)}.")
-        return [each for place, each in enumerate(prompts) if place not in long]
 
     def _rng(self, purpose: str, *key: int) -> np.random.Generator:
         return np.random.default_rng(
@@ -236,14 +216,10 @@ class Prompts(Answering):
         self.announce(activity)
         return self._asker.ask(prompts, how, rng, self._score, partial(self.announce, activity))
 
-    def _score(self, answers: list[Answer], seed: int) -> Scored:
+    def _score(self, answers: list[Answer]) -> Scored:
         if self._stage == "predict":
             return Scored(np.zeros(len(answers)), {}, {})
-        with isolate_rng(include_cuda=False):  # a reward that draws random numbers then resumes exactly too
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed)
-            return self._rewards.score(answers, self._step_now, self.total_steps)
+        return self._rewards.score(answers, self._step_now, self.total_steps)
 
     @property
     def _step_now(self) -> int:
@@ -313,11 +289,15 @@ class Prompts(Answering):
 
     # Held-out prompts
 
+    def _greedily(self, split: str) -> list[Answered]:
+        prompts = self._asker.fitting(self.sets.held(split), f"{split}_prompts", self._note_once)
+        how = Sampling(1, self.eval_max_new_tokens or self.max_new_tokens, 0.0)
+        return self._ask(prompts, how, self._rng("greedy"), "Decoding greedily")
+
     def _evaluate(self, split: str) -> dict[str, float]:
         """Greedy answers' mean rewards and, for `test`, pass@k of sampled ones."""
-        prompts = self._fitting(self.sets.held(split), f"{split}_prompts")
-        limit = self.eval_max_new_tokens or self.max_new_tokens
-        greedy = self._ask(prompts, Sampling(1, limit, 0.0), self._rng("greedy"), "Decoding greedily")
+        greedy, limit = self._greedily(split), self.eval_max_new_tokens or self.max_new_tokens
+        prompts = [each.prompt for each in greedy]
         grouped = len(groups := set(map(self._group_of, prompts))) > 1 and "" not in groups
         figures, rows = results.means(greedy, self._group_of if grouped else None), results.rows_of(greedy, greedy=True)
         if split == "test":
@@ -334,10 +314,8 @@ class Prompts(Answering):
         return figures | ({"trained_on": seen / len(prompts)} if split == "test" else {})
 
     def _predict(self) -> str:
-        prompts = self._fitting(self.sets.held("test"), "test_prompts")
-        limit = self.eval_max_new_tokens or self.max_new_tokens
-        rows = results.rows_of(self._ask(prompts, Sampling(1, limit, 0.0), self._rng("greedy"), "Decoding greedily"))
-        shown = f"{text_of(prompts[0])}\n>>> {rows[0]['answer']}"
+        rows = results.rows_of(greedy := self._greedily("test"))
+        shown = f"{text_of(greedy[0].prompt)}\n>>> {rows[0]['answer']}"
         return f"{shown}\n\nThat is the first of {len(rows):,} answers in {self._write(rows, 'predict')}."
 
     def _write(self, rows: list[dict[str, Any]], name: str) -> Path | None:

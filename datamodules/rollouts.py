@@ -60,7 +60,6 @@ class Rollouts(Experience):
 
     BATCH, BUDGET, RUN_FILES = Minibatch, "total_env_steps", ("episodes/*.gif",)
     LATE_METRICS = ("rollout/return_mean", "rollout/length_mean", "rollout/explained_variance")
-    INTERRUPTIBLE = False
     CHANGEABLE = ("workers", "eval_episodes", "eval_max_steps", "record_steps", "record_to", "accept_changes")
 
     def __init__(

@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.callbacks import EarlyStopping
-from support import Regressor, Walk, assert_same_run, checkpoint_of, rows_of, spawn, two_ranks
+from support import Regressor, Walk, assert_same_run, checkpoint_of, latest_result, rows_of, spawn, two_ranks
 from test_loop import BARE, QUIET
 
 from selftaught import RunDirectory, UserError
@@ -32,6 +32,8 @@ def fail_at(where, cursor):
 
 class Judged(Walk):
     """It adds the callback as `Prompts` does. `open_ended` hides the run's length from Lightning."""
+
+    INTERRUPTIBLE = True
 
     def __init__(self, total_steps: int = 12, open_ended: bool = False):
         super().__init__(None if open_ended else total_steps)
@@ -213,6 +215,19 @@ def test_the_lowest_with_a_plain_trainer_and_what_is_refused():
         fit(BestCheckpoint(), Evaluation())
     with pytest.raises(UserError, match="max or min"):
         BestCheckpoint(mode="most")
+
+
+def test_the_command_makes_up_for_a_validation_at_max_steps_and_finds_the_best(cli, monkeypatch):
+    fit = ["fit", "--model", f"{__name__}.Scoring", "--data", f"{__name__}.Judged", "--run_dir", "run"]
+    fit += ["--trainer.accelerator", "cpu", "--trainer.val_check_interval", 2, "--trainer.max_steps", 8]
+    monkeypatch.setenv("FAILS", "loader:8")
+    cli(*fit, status=2)
+    monkeypatch.delenv("FAILS")
+    assert "Paused at step 8" in cli(*fit).err
+    assert rows_of("run")[-1]["val/loss"]
+    assert "nothing to do" in cli(*fit).err
+    cli("test", "--run_dir", "run", "--ckpt_path", "best")
+    assert latest_result("run")["step"] == 6
 
 
 @pytest.mark.slow

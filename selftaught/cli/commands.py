@@ -52,6 +52,8 @@ def run(command: str, arguments: list[str]) -> None:
     for name in ("run_dir", "ckpt_path", "branch_from", "skip_steps"):
         values = [vars(given)[name], *(layer.pop(name, None) for layer in reversed(layers))]
         vars(given)[name] = next((str(each) for each in values if each is not None), None)
+    if given.ckpt_path in ("best", "last") and given.run_dir and not os.path.exists(given.ckpt_path):
+        given.ckpt_path = os.path.join(given.run_dir, "checkpoints", f"{given.ckpt_path}.ckpt")
     if "" in (given.branch_from, given.skip_steps):  # as a shell makes of a variable that is not set
         raise UserError("--branch_from and --skip_steps cannot be empty.")
     if command not in ("fit", "prepare") and (given.branch_from or given.skip_steps):

@@ -34,6 +34,7 @@ class _Start(NamedTuple):
     """Those that it holds the run to."""
     is_over: bool = False
     stopped: str | None = None
+    owes_validation: bool = False
 
 
 def fit(command: str, given: argparse.Namespace, layers: list[Layer], flags: list[str]) -> None:
@@ -63,7 +64,8 @@ def fit(command: str, given: argparse.Namespace, layers: list[Layer], flags: lis
         return
     current = hand_over_settings(parsed)
     _require_unchanged(parsed, start, current)
-    if start.path is not None and (start.is_over or 0 <= parsed.trainer.max_steps <= start.step):
+    at_limit = 0 <= parsed.trainer.max_steps < start.step + (not start.owes_validation)
+    if start.path is not None and (start.is_over or at_limit):
         _leave_alone(directory, start)
         return
 
@@ -126,7 +128,8 @@ def _start_of(directory: Directory, named: str | None) -> _Start:
         log.warning(
             "Neither %s nor a %s holds the run's settings, so a change would go unnoticed.", path, settings.FILE
         )
-    return _Start(path, step, before, checkpoint.get(checkpoints.HEADER, {}).get("finished") or bool(stopped), stopped)
+    own = checkpoint.get(checkpoints.HEADER, {})
+    return _Start(path, step, before, own.get("finished") or bool(stopped), stopped, own.get("owed", False))
 
 
 def _require_unchanged(parsed: Parsed, start: _Start, current: Layer) -> None:

@@ -60,6 +60,9 @@ class KeepsRun(Protocol):
     def claim(self, trainer: Any) -> None:
         """Lock it for this `fit`."""
 
+    def keep_best(self, trainer: Any, monitor: str) -> None:
+        """Keep the checkpoint with the highest `monitor`, unless the user has chosen another best."""
+
 
 @runtime_checkable
 class HasMilestones(Protocol):

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from selftaught.errors import UserError
+from selftaught.errors import UserError, listed
 from selftaught.reasoning.policy.generation import Completion, Request
 from selftaught.reasoning.policy.protocols import Reasoner
 from selftaught.reasoning.prompts.prompt import Prompt
 from selftaught.reasoning.prompts.rewarding import Answer, Scored
+from selftaught.reasoning.prompts.seeding import seeded
 from selftaught.reasoning.prompts.splits import text_of
 
 _ANSWERS_AT_ONCE = 1024
@@ -58,15 +59,22 @@ class Asker:
         return tokens
 
     @property
-    def longest(self) -> int:
-        """The most tokens in a prompt, which must leave room for an answer."""
-        return min(self.max_prompt_tokens, self._context - 1)
-
-    @property
     def _context(self) -> int:
         return self.model.policy.context or 2**31
 
-    def too_long(self, prompts: Sequence[Prompt]) -> list[int]:
+    def fitting(self, prompts: list[Prompt], what: str, warn: Callable[[str], None]) -> list[Prompt]:
+        """Those that are short enough, and leave room for an answer."""
+        longest = min(self.max_prompt_tokens, self._context - 1)
+        long = dict.fromkeys(self._longer_than(longest, prompts))
+        limit = "max_prompt_tokens" if longest == self.max_prompt_tokens else "what the model's context allows"
+        fault = f"{len(long):,} of the {len(prompts):,} {what} have more than {longest:,} tokens, which is {limit}"
+        if len(long) == len(prompts):
+            raise UserError(f"All {fault}.")
+        if long:
+            warn(f"{fault}. They are left out: {listed((prompts[place].id for place in long), 5)}.")
+        return [each for place, each in enumerate(prompts) if place not in long]
+
+    def _longer_than(self, longest: int, prompts: Sequence[Prompt]) -> list[int]:
         """Their places. No token is shorter than a byte, so most short prompts need not be tokenised to tell."""
         forms = {(type(each.prompt), has_system_message(each)): each for each in prompts}
         frame = max((len(self.encode(each)) for each in forms.values()), default=0)
@@ -75,19 +83,18 @@ class Asker:
             turns = 1 if isinstance(prompt.prompt, str) else len(prompt.prompt)
             return frame + len(text_of(prompt).encode(errors="replace")) + turns * _TOKENS_OF_A_TURN
 
-        unsure = [place for place, each in enumerate(prompts) if most(each) > self.longest]
+        unsure = [place for place, each in enumerate(prompts) if most(each) > longest]
         lengths = self.shared(lambda own: [len(self.encode(prompts[place])) for place in own], unsure)
-        return [place for place, length in zip(unsure, lengths, strict=True) if length > self.longest]
+        return [place for place, length in zip(unsure, lengths, strict=True) if length > longest]
 
     def ask(
         self,
         prompts: Sequence[Prompt],
         how: Sampling,
         rng: np.random.Generator,
-        score: Callable[[list[Answer], int], Scored],
+        score: Callable[[list[Answer]], Scored],
         report: Callable[[float], None],
     ) -> list[Answered]:
-        """`score` is given some prompts' answers, and a seed."""
         requests = []
         for prompt, seed in zip(prompts, rng.integers(2**63, size=len(prompts)).tolist(), strict=True):
             tokens = self.encode(prompt)
@@ -104,7 +111,8 @@ class Asker:
             results, size = [], max(1, _ANSWERS_AT_ONCE // how.samples)
             for first in range(0, len(places), size):
                 part = answers[first * how.samples : (first + size) * how.samples]
-                scored = score(part, requests[places[first]].seed)
+                with seeded(requests[places[first]].seed):  # a reward that draws random numbers resumes exactly too
+                    scored = score(part)
                 for number, completions in enumerate(done[first : first + size]):
                     own = slice(number * how.samples, (number + 1) * how.samples)
                     results.append((completions, [each.text for each in part[own]], _part(scored, own)))
