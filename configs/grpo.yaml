@@ -7,7 +7,7 @@ model:
     lora: {rank: 16, alpha: 32}
     estimator: grpo
     lr: 0.0003
-    # A run is only a hundred steps or so, so momentum must not lag.
+    # A run is only a few dozen steps, so momentum must not lag.
     betas: [0.5, 0.99]
     generator:
       class_path: Batched
@@ -17,7 +17,7 @@ data:
     # A tenth of these is held out for validation, and another for testing.
     prompts: selftaught.examples.questions.prompts
     reward: exact_match
-    total_steps: 100
+    total_steps: 60
     batch_size: 16
     samples: 16
     # The questions' answers are a few digits. Raise it for yours.
@@ -25,9 +25,9 @@ data:
 trainer:
   gradient_clip_val: 1.0
   log_every_n_steps: 1
-  val_check_interval: 50
+  val_check_interval: 30
 checkpoint:
-  every_n_train_steps: 25
+  every_n_train_steps: 15
 # What `selftaught throughput` tries.
 throughput:
   grid:
