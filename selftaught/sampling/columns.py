@@ -32,6 +32,4 @@ class Matched:
         values = column.cpu().numpy()
         if self._places is None:
             return values.copy()
-        values = values[self._places]
-        values[self._places < 0] = default
-        return values
+        return np.append(values, np.array(default, values.dtype))[self._places]

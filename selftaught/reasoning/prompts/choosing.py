@@ -14,6 +14,7 @@ from selftaught.sampling.steering import Steering
 
 _MOST_COLUMNS = 100
 _MOST_ROWS = 200
+_MOST_SKIPPED = 32  # for each prompt that is chosen
 
 
 class Chooser:
@@ -51,9 +52,18 @@ class Chooser:
         if draws_itself:
             return self._steering.draw(count, rng, step)[0]
         weights = self._steering.weights(step)
-        if weights.min() == weights.max():
-            return self._epochs.take(np.zeros(count, np.int64))
-        return _distinct(weights, count, rng)
+        most = weights.max()
+        if weights.min() == most:
+            return self._epochs.take_from(0, count)
+        if weights.sum() / most < max(2 * count, len(weights) / _MOST_SKIPPED):
+            return _distinct(weights, count, rng)
+        # Prompts come up as in a shuffled epoch, and the lighter ones are skipped more often. Independent draws would
+        # repeat some before others have come at all, which costs held-out accuracy.
+        chosen: dict[int, None] = {}
+        while lacking := count - len(chosen):
+            offered = self._epochs.take_from(0, lacking)
+            chosen |= dict.fromkeys(offered[rng.random(lacking) * most < weights[offered]].tolist())
+        return np.array(list(chosen), np.int64)
 
     def observe(self, chosen: np.ndarray, rewards: Sequence[Sequence[float]], tokens: Sequence[int]) -> None:
         """Hear the rewards of each chosen prompt's answers, and the tokens that were sampled for it."""
@@ -110,10 +120,10 @@ class _Epochs:
         """A prompt for each entry of `groups`."""
         chosen = np.empty(len(groups), np.int64)
         for group, count in Counter(groups.tolist()).items():
-            chosen[groups == group] = self._take(group, count)
+            chosen[groups == group] = self.take_from(group, count)
         return chosen
 
-    def _take(self, group: int, count: int) -> np.ndarray:
+    def take_from(self, group: int, count: int) -> np.ndarray:
         waiting = self._waiting[group] if group in self._waiting else self._unseen(group)
         taken, waiting = waiting[:count], waiting[count:]
         self._seen[taken] = True
