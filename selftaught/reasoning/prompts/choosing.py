@@ -106,7 +106,7 @@ class _Epochs:
         self._shuffle_large_groups()
 
     def _shuffle_large_groups(self) -> None:
-        self._waiting = {int(group): self._unseen(group) for group in np.flatnonzero(self.sizes > FEW)}
+        self._waiting = {group: self._unseen(group) for group in np.flatnonzero(self.sizes > FEW).tolist()}
 
     def _of(self, group: int) -> np.ndarray:
         return self._members[self._ends[group] - self.sizes[group] : self._ends[group]]
