@@ -212,7 +212,12 @@ class CausalLearner(Learner):
         if (branch := branches.at(self._trainer, checkpoint)) and branch.alters("model.kl_coefficient"):
             # A reference that the parent lacked is the pretrained model, which this one holds by now.
             own, stored = self.state_dict(), checkpoint["state_dict"]
-            added = {name: value for name, value in own.items() if name.startswith("reference.") and not self.init_from}
+            added = {name: value for name, value in own.items() if name.startswith("reference.")}
+            if self.init_from and added.keys() - stored.keys():
+                raise UserError(
+                    "The parent began from init_from and kept no copy of those weights, so a branch cannot add a KL "
+                    "penalty. Start a new run with --model.init_from, whose weights the penalty then holds it to."
+                )
             checkpoint["state_dict"] = added | {
                 k: v for k, v in stored.items() if k in own or not k.startswith("reference.")
             }

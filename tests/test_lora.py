@@ -11,28 +11,30 @@ from lightning.pytorch import Callback, Trainer
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from support import assert_same_run, checkpoint_of, rows_of, spawn, two_ranks
-from tiny_models import CHAT, PROBLEMS, untrained, write_records
+from tiny_models import CHAT, untrained, write_records
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import selftaught
 from selftaught import UserError
-from selftaught.datamodules import SelfPlay
+from selftaught.datamodules import Prompts
 from selftaught.lightning_modules import RLVR
-from selftaught.reasoning import Lora, TaskCounts
+from selftaught.reasoning import Lora
 from selftaught.reasoning.policy import model as policies
 
-pytestmark = pytest.mark.sandbox
 TOKENS = torch.tensor([[5, 9, 3, 7]])
-DATA = {"problems": "problems.jsonl", "rounds": 1, "programs": 0, "measurements": 0, "max_new_tokens": 4, "samples": 2}
-DATA |= {"batch_size": 2, "rollout_size": 2, "eval_samples": 1, "eval_max_new_tokens": 4, "temperature": 1.0}
-# The entropy bonus moves the weights of a model that earns no reward.
-FIT = ["fit", "--config", "rlvr", "--model.name", "base", "--model.lr", 0.01, "--model.entropy_coefficient", 1]
+PROMPTS = [{"prompt": [{"role": "user", "content": f"Write {n}."}]} for n in range(12)]
+DATA = {"prompts": "prompts.jsonl", "reward": "test_lora.length", "total_steps": 3, "batch_size": 2, "samples": 3}
+DATA |= {"max_new_tokens": 3, "held_out": 1}
+FIT = ["fit", "--model", "RLVR", "--model.name", "base", "--model.lr", 0.01, "--data", "Prompts"]
 FIT += [each for key, value in DATA.items() for each in (f"--data.{key}", value)]
-FIT += ["--data.tasks", "{solve: 2, induction: 0, deduction: 0, abduction: 0}", "--trainer.accelerator", "cpu"]
-FIT += ["--trainer.accumulate_grad_batches", 1, "--checkpoint.every_n_train_steps", 1]
-LORA, FULL = [*FIT, "--model.lora.rank", 2], [*FIT, "--model.lora", "null"]
+FIT += ["--trainer.accelerator", "cpu", "--trainer.log_every_n_steps", 1]
+LORA, FULL = [*FIT, "--model.lora.rank", 2], FIT
 PAUSE = ["--trainer.max_steps", 1]
+
+
+def length(completions, **columns):
+    return [len(each[0]["content"]) for each in completions]
 
 
 @pytest.fixture(scope="module")
@@ -45,13 +47,13 @@ def pretrained(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def base(isolated, pretrained):
-    write_records(Path("problems.jsonl"), PROBLEMS)
+    write_records(Path("prompts.jsonl"), PROMPTS)
     return shutil.copytree(pretrained, "base")
 
 
 def change(folder):
     weights = load_file(f"{folder}/model.safetensors")
-    weights["model.norm.weight"] = weights["model.norm.weight"] * 1.01
+    weights["model.embed_tokens.weight"] = weights["model.embed_tokens.weight"] * 1.01
     Path(folder, "model.safetensors").unlink()
     save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
 
@@ -61,6 +63,11 @@ def is_small(run):
     small = all(".lora_" in name or ".critic." in name for name in checkpoint["state_dict"])
     assert checkpoint["selftaught"]["format"] == 1 + small
     return small
+
+
+def sampler_agrees(run):
+    gaps = [abs(float(row["train/approx_kl"])) for row in rows_of(run) if row.get("train/approx_kl")]
+    return len(gaps) == 3 and max(gaps) < 1e-3
 
 
 def logits(run):
@@ -152,6 +159,9 @@ def test_branches_change_the_penalty_and_the_precision(cli):
     )
     assert is_small("half")
     assert checkpoint_of("half")["rlvr"]["base"]["dtype"] == "bfloat16"
+    cli(*LORA, "--model.init_from", "parent", "--run_dir", "later", *PAUSE)
+    refused = cli("fit", "--branch_from", "later", "--run_dir", "no", "--model.kl_coefficient", 0.1, status=2)
+    assert "cannot add a KL penalty" in refused.err
 
 
 class Tamper(Callback):
@@ -162,7 +172,7 @@ class Tamper(Callback):
 
 
 def test_a_plain_trainer_keeps_a_base_weight_that_was_changed_and_brings_back_one_that_was_not():
-    module, data = RLVR("base", lora=Lora(2)), SelfPlay(**DATA, tasks=TaskCounts(1, 0, 0, 0))
+    module, data = RLVR("base", lora=Lora(2)), Prompts(**DATA)
     options = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False, "max_steps": 1}
     (trainer := Trainer(**options, callbacks=Tamper())).fit(module, data)
     assert_close(RLVR.load_from_checkpoint("after.ckpt").state_dict(), module.state_dict(), rtol=0, atol=0)
@@ -178,7 +188,7 @@ def test_bf16_true_rounds_only_the_frozen_weights(cli, fit):
     assert saved["rlvr"]["base"].get("dtype") == (None if fit is FULL else "bfloat16")
     assert {each.dtype for each in saved["state_dict"].values()} == {torch.float32}
     assert all((each != each.bfloat16()).any() for each in saved["state_dict"].values())
-    assert all(abs(float(row["train/approx_kl"])) < 1e-3 for row in rows_of("run"))
+    assert sampler_agrees("run")
     cli("export", "--run_dir", "run", *["--adapter"] * (fit is LORA))
 
 
@@ -214,16 +224,29 @@ def test_a_template_that_prints_the_date_sees_the_runs_first_day(cli, monkeypatc
     assert policy.decode(policy.encode_prompt([{"role": "user", "content": "Hi"}])).startswith("01 Jan 2030<user>")
 
 
-@pytest.mark.parametrize(("first", "second"), [("fsdp", "zero3"), ("zero2", "ddp")])
-def test_a_bfloat16_base_moves_between_strategies(cli, first, second):
+@pytest.mark.parametrize(
+    ("first", "second", "name", "own"),
+    [
+        ("fsdp", "zero3", "Mixtral", {"num_local_experts": 2}),
+        ("zero2", "ddp", "Jamba", {"num_experts": 2, "attn_layer_period": 2, "attn_layer_offset": 1}),
+    ],
+)
+def test_a_bfloat16_base_moves_between_strategies(first, second, name, own):
+    """The experts' weights are stacked, and Jamba never calls one of its adapted layers."""
+    sizes = {"intermediate_size": 16, "num_key_value_heads": 2, "num_experts_per_tok": 2, "initializer_range": 0.1}
+    untrained(Path("base"), name, **sizes | own)
     fit = [*LORA, "--trainer.precision", "bf16-true", "--model.estimator", "ppo", "--model.kl_coefficient", 0.1]
     spawn(*fit, *two_ranks(first), "--run_dir", "run", *PAUSE)
     before = logits("run")
     spawn(*fit, *two_ranks(second), "--run_dir", "run")
     assert is_small("run")
     assert not torch.allclose(logits("run"), before, atol=0.01)
-    assert all(abs(float(row["train/approx_kl"])) < 1e-3 for row in rows_of("run"))
+    assert sampler_agrees("run")
+
+
+def test_ranks_that_hold_no_weights_refuse_a_changed_base_with_the_first(cli):
+    cli(*LORA, "--run_dir", "run", *PAUSE)
     change("base")
-    said = spawn("test", *two_ranks(second), "--run_dir", "run", status=(1, 2)).err
+    said = spawn("test", *two_ranks("fsdp"), "--run_dir", "run", status=(1, 2)).err
     assert "its weights have changed since" in said
     assert "Traceback" not in said

@@ -46,6 +46,7 @@ def test_a_stored_run_resumes_as_it_would_have_gone_on(cli, stored, number, name
     step = before["global_step"]
     assert f"from step {step}" in cli("fit", "--run_dir", name, "--trainer.max_steps", step + 2).err
     assert checkpoint_of(name)["global_step"] == step + 2
+    assert checkpoint_of(name)["selftaught"]["format"] == (2 if "rlvr" in before else 1)  # those have adapters
     now = [{key: cell for key, cell in row.items() if cell} for row in rows_of(name)]
     assert now[:step] == [{key: cell for key, cell in row.items() if cell} for row in rows]
     assert now[-1].keys() >= now[0].keys() & {"epoch", "train/loss", "train/lr"}
