@@ -25,8 +25,9 @@ from selftaught.reasoning.prompts.asking import Answered, Asker, Sampling
 from selftaught.reasoning.prompts.choosing import Chooser
 from selftaught.reasoning.prompts.groups import USUAL_FIELD, group_of, groups_of
 from selftaught.reasoning.prompts.prompt import Prompt
-from selftaught.reasoning.prompts.rewarding import Answer, Rewards, Scored
+from selftaught.reasoning.prompts.rewarding import Rewards, Scored
 from selftaught.reasoning.prompts.sets import PromptSets
+from selftaught.reasoning.prompts.signatures import Answer
 from selftaught.reasoning.prompts.splits import fingerprints, text_of
 from selftaught.run import loop
 from selftaught.run.exhibits import Exhibit, Table

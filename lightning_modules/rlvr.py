@@ -72,7 +72,7 @@ class RLVR(CausalLearner):
             each answer's mean; `dr_grpo` divides their sum by the number of answers times `max_new_tokens`.
     """
 
-    CHECKPOINT_KEY, BATCH, FED_BY = "rlvr", AnswerBatch, "SelfPlay"
+    CHECKPOINT_KEY, BATCH, FED_BY = "rlvr", AnswerBatch, "Prompts or SelfPlay"
     DESIGN = "lora"
     CHANGEABLE = (
         *Learner.CHANGEABLE,

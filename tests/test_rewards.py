@@ -24,7 +24,8 @@ from selftaught.errors import InterruptionError
 from selftaught.machine import time_limit
 from selftaught.reasoning.prompts import equivalence, references
 from selftaught.reasoning.prompts.prompt import Prompt
-from selftaught.reasoning.prompts.rewarding import Answer, Rewards
+from selftaught.reasoning.prompts.rewarding import Rewards
+from selftaught.reasoning.prompts.signatures import Answer
 from selftaught.rewards import Pattern, boxed, exact_match, final_number
 
 pytestmark = pytest.mark.quick

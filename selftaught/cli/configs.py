@@ -14,7 +14,7 @@ from selftaught.files.yaml_files import Blank, load_settings
 Layer = dict[str, Any]
 SECTIONS = ("model", "data", "trainer", "checkpoint")
 _OF_A_CLASS = ("class_path", "init_args", "dict_kwargs", "prior_init_args", "$schema")
-_TEMPLATES = {"slurm": "slurm.sbatch", "sweep": "sweep.yml"}
+_TEMPLATES = {"slurm": "slurm.sbatch", "slurm-vllm": "vllm.sbatch", "sweep": "sweep.yml"}
 
 
 class Dotted(dict):
@@ -96,8 +96,9 @@ def describe(names: list[str]) -> str:
     recipes, overlays = sections.values()
     for name, path in bundled().items():
         summary = read_text(path).partition("\n")[0].removeprefix("# ")
-        (recipes if "model" in read(path) else overlays).append(f"  {name:<24}{summary}")
+        (recipes if "data" in read(path) else overlays).append(f"  {name:<24}{summary}")
     listing = "\n\n".join("\n".join([f"{title}:", *lines]) for title, lines in sections.items())
     return (
-        f"{listing}\n\n`selftaught configs slurm` prints an sbatch script, and `selftaught configs sweep` a W&B sweep."
+        f"{listing}\n\n`selftaught configs slurm` prints an sbatch script, `slurm-vllm` one that also starts vLLM, "
+        "and `sweep` a W&B sweep."
     )

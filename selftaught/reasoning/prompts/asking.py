@@ -10,8 +10,9 @@ from selftaught.errors import UserError, listed
 from selftaught.reasoning.policy.generation import Completion, Request
 from selftaught.reasoning.policy.protocols import Reasoner
 from selftaught.reasoning.prompts.prompt import Prompt
-from selftaught.reasoning.prompts.rewarding import Answer, Scored
+from selftaught.reasoning.prompts.rewarding import Scored
 from selftaught.reasoning.prompts.seeding import seeded
+from selftaught.reasoning.prompts.signatures import Answer
 from selftaught.reasoning.prompts.splits import text_of
 
 _ANSWERS_AT_ONCE = 1024

@@ -19,7 +19,6 @@ from selftaught.reasoning.prompts.prompt import Prompt
 from selftaught.reasoning.prompts.reward_calls import Attempt, Reward, about, metric_name
 from selftaught.reasoning.prompts.signatures import Answer
 
-__all__ = ["Answer", "Rewards", "Scored"]
 Entry = Callable[..., Any] | str | Mapping[str, Any]
 _SHIPPED = "selftaught.rewards"
 

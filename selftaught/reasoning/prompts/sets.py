@@ -24,7 +24,7 @@ class PromptSets:
     ) -> None:
         require_at_least(1, count=count)
         require_at_least(0, held_out=held_out)
-        if isinstance(held_out, float) and held_out >= 1 and (held_out == 1 or not held_out.is_integer()):
+        if held_out is not None and held_out > 1 and held_out % 1:
             raise UserError(f"held_out is {held_out}; give a share below 1, or a whole number of prompts.")
         self._sources = {"prompts": train, "val_prompts": val, "test_prompts": test}
         self._count, self._held_out, self._system_prompt = count, held_out, system_prompt
