@@ -22,6 +22,7 @@ RUNS = [
     pytest.param(1, "rlvr", marks=[pytest.mark.quick, pytest.mark.sandbox]),
     pytest.param(1, "unroll", marks=needs("clang-19", "llvm-mca-19")),
     pytest.param(2, "rlvr", marks=[pytest.mark.quick, pytest.mark.sandbox]),
+    pytest.param(2, "grpo", marks=pytest.mark.quick),
 ]
 
 
@@ -48,8 +49,8 @@ def test_a_stored_run_resumes_as_it_would_have_gone_on(cli, stored, number, name
     assert checkpoint_of(name)["global_step"] == step + 2
     assert checkpoint_of(name)["selftaught"]["format"] == (2 if "rlvr" in before else 1)  # those have adapters
     now = [{key: cell for key, cell in row.items() if cell} for row in rows_of(name)]
-    assert now[:step] == [{key: cell for key, cell in row.items() if cell} for row in rows]
-    assert now[-1].keys() >= now[0].keys() & {"epoch", "train/loss", "train/lr"}
+    assert now[: len(rows)] == [{key: cell for key, cell in row.items() if cell} for row in rows]
+    assert now[-1].keys() >= now[len(rows) - 1].keys() & {"epoch", "train/loss", "train/lr"}
     # The second step's figures depend on the stored weights, optimiser, schedule and experience alike.
     for key, value in json.loads(Path("two-steps-on.json").read_text())[name].items():
         assert float(now[-1][key]) == pytest.approx(value, rel=1e-3, abs=1e-6), key
