@@ -209,6 +209,7 @@ def test_a_sampler_that_needs_losses_or_probes_is_refused():
 def test_added_and_removed_prompts_leave_the_others_known(before, after):
     first, second = chooser(Learnability(), range(before)), chooser(Learnability(floor=0), range(after, 0, -1))
     first.observe(np.arange(3), [[0, 1], [0, 1], [1, 1]], [4, 4, 4])
+    assert first.sampler.losses[:3].tolist() == [0.5, 0.5, 1]
     second.load(through_a_file(first.state()), ["sampler.floor"])
     assert second.sampler.rows[-3:].tolist() == [0, 2, 2]
     untried, mastered, mixed = second.sampler.weights()[-3:]

@@ -91,10 +91,14 @@ class Sampler(Recorded, ABC):
     def observe(self, topics: np.ndarray, losses: np.ndarray) -> None:
         """Hear one step's fresh rows, from all ranks: each row's topic, and its loss or reward."""
         self.steps += 1
-        counts = np.bincount(topics, minlength=len(self.topics))
-        self.rows += counts
-        (drawn,) = counts.nonzero()
-        means = np.bincount(topics, losses)[drawn] / counts[drawn]
+        if len(self.topics) > FEW:  # counting over all of them would take longer than sorting the rows
+            drawn, places, counts = np.unique(topics, return_inverse=True, return_counts=True)
+            sums = np.bincount(places, losses)
+        else:
+            (drawn,) = (counts := np.bincount(topics)).nonzero()
+            counts, sums = counts[drawn], np.bincount(topics, losses)[drawn]
+        self.rows[drawn] += counts
+        means = sums / counts
         before = self.losses[drawn]
         self.losses[drawn] = np.where(np.isnan(before), means, _LOSS_MEMORY * before + (1 - _LOSS_MEMORY) * means)
 

@@ -59,7 +59,8 @@ class Learnability(Sampler):
     def start(self, topics: Sequence[Topic], context: int) -> None:
         super().start(topics, context)
         self._members = np.clip([topic.size // context for topic in topics], 1, _MOST_MEMBERS)
-        self._known = {name: np.zeros(len(topics)) for name in _COLUMNS}
+        # `zeros` would leave the page faults of a million choices to the first step.
+        self._known = {name: np.full(len(topics), 0.0) for name in _COLUMNS}
         """`gap` and `cost` are means over the recent `evidence`. `mean` and `variance` are of all rewards so far, and
         `recent_mean` weighs each draw by about the square of its number."""
         self._clock = 0
