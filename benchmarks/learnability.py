@@ -161,7 +161,7 @@ if __name__ == "__main__":
     command.add_argument("out", type=Path)
     command.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
     command.add_argument("--methods", nargs="*", choices=METHODS, default=list(METHODS))
-    command.add_argument("--seeds", type=int, default=5)
+    command.add_argument("--seeds", type=int, default=8)
     command.add_argument("--first_seed", type=int, default=0)
     command.add_argument("--lr", type=float, default=7e-4)
     command.add_argument("--split", choices=("reported", "tuning"), default="reported")
