@@ -6,10 +6,12 @@ from typing import Any, Literal
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from selftaught.callbacks.best import KeepsBest
+from selftaught.callbacks.best import KeepsBest, path_of_best
 from selftaught.errors import UserError, did_you_mean, listed
+from selftaught.files.aside import set_aside
 from selftaught.files.class_paths import Recorded
 from selftaught.run import loop
+from selftaught.run.protocols import Validated
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,9 @@ class BestCheckpoint(Recorded, KeepsBest):
         if mode not in ("max", "min"):
             raise UserError(f"mode is {mode!r}; set it to max or min.")
         self.monitor, self.mode = monitor, mode
+        self._validated_by: str | None = None
+        self._outdated: int | None = None
+        """The step of a best that was scored in another way."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """It saves what the others have made of a validation, and the run's own checkpoint must know its result."""
@@ -34,8 +39,15 @@ class BestCheckpoint(Recorded, KeepsBest):
             raise UserError(f"{type(other).__name__} already keeps best.ckpt. For a second best, use ModelCheckpoint.")
         place = next((place for place, each in enumerate(others) if isinstance(each, Checkpoint)), len(others))
         trainer.callbacks = [*others[:place], self, *others[place:]]  # type: ignore[attr-defined]
+        if stage == "fit" and isinstance(data := trainer.datamodule, Validated):  # type: ignore[attr-defined]
+            self._validated_by = data.validated_by()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._outdated is not None and trainer.is_global_zero:
+            path = path_of_best(trainer.default_root_dir)
+            kept = f" That of step {self._outdated} is kept as {set_aside(path)}." if path.exists() else ""
+            log.warning("Validation has changed, so its next score counts as the best.%s", kept)
+        self._outdated = None
         if not trainer.enable_validation and trainer.is_global_zero:
             log.warning(
                 "The run does not validate, so it keeps no best checkpoint. Set the Trainer's val_check_interval."
@@ -54,7 +66,10 @@ class BestCheckpoint(Recorded, KeepsBest):
             self._offer(trainer, value if self.mode == "max" else -value)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._best_state() | {"monitor": self.monitor, "mode": self.mode}
+        return self._best_state() | {"monitor": self.monitor, "mode": self.mode, "by": self._validated_by}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._load_best(state_dict, (state_dict["monitor"], state_dict["mode"]) == (self.monitor, self.mode))
+        before = (state_dict["monitor"], state_dict["mode"], state_dict.get("by", self._validated_by))
+        is_comparable = before == (self.monitor, self.mode, self._validated_by)
+        self._load_best(state_dict, is_comparable)
+        self._outdated = None if is_comparable else state_dict.get("best_step")

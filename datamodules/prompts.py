@@ -12,7 +12,7 @@ import torch
 
 from selftaught.datamodules.answering import Answering
 from selftaught.datamodules.experience import Once
-from selftaught.errors import UserError, require_at_least
+from selftaught.errors import UserError, listed, require_at_least
 from selftaught.files import class_paths
 from selftaught.files.outputs import output
 from selftaught.files.storage import replacing
@@ -61,6 +61,8 @@ class Prompts(Answering):
         reward_timeout: Seconds that one call of a reward function may take before the run stops.
         total_steps: Optimiser steps in the whole run, which is also the horizon of schedules. Null never ends.
         system_prompt: The system message of each prompt that has none. It makes a string the user's message.
+        chat_template_kwargs: Variables for the chat template, such as `enable_thinking`. A prompt's field of this
+            name adds its own.
         count: Take only this many of `prompts`, from the first. An endless function needs it.
         held_out: How many prompts, or what share of them, go to validation and to testing where those have none of
             their own. Null is a tenth, and at most 500.
@@ -76,17 +78,20 @@ class Prompts(Answering):
         top_p: Sampling draws from the likeliest tokens that hold this share of the probability.
         max_prompt_tokens: A longer prompt is left out, with a warning.
         max_new_tokens: The most tokens in an answer. One that reaches it is marked as cut short, and still rewarded.
-        stop: Strings that end an answer, and are not part of its text.
+        stop: Strings that end an answer, and are not part of its text. A line's end is written `["\\n"]`.
         evaluating: The answers that `test` samples for pass@k, beside the greedy one.
         pass_at: The k for which `test` gives pass@k, sampling more answers if need be. Null gives those it can.
         pass_threshold: An answer passes if the first reward that applies to it is at least this.
-        accept_changes: Resume although the prompts have changed.
+        accept_changes: Resume although the prompts have changed, or the rewards are other functions.
     """
 
     RUN_FILES = ("answers",)
     LATE_METRICS = ("rollout/", "topic_reward/")
-    CHANGEABLE = (*_SETS, "reward_timeout", "evaluating", "pass_at", "pass_threshold", "accept_changes")
-    PATHS = _SETS
+    CHANGEABLE = (
+        *(*_SETS, "reward"),  # these may move; the checkpoint knows what they must hold
+        *("reward_timeout", "evaluating", "pass_at", "pass_threshold", "accept_changes"),
+    )
+    PATHS, FUNCTIONS, LISTS = _SETS, (*_SETS, "reward"), ("reward", "stop", "pass_at")
 
     def __init__(
         self,
@@ -99,6 +104,7 @@ class Prompts(Answering):
         reward_timeout: float = 600.0,
         total_steps: int | None = 100,
         system_prompt: str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
         count: int | None = None,
         held_out: int | float | None = None,
         group_field: str | None = USUAL_FIELD,
@@ -112,16 +118,17 @@ class Prompts(Answering):
         top_p: float = 1.0,
         max_prompt_tokens: int = 1024,
         max_new_tokens: int = 256,
-        stop: list[str] | None = None,
+        stop: list[str] | str | None = None,
         evaluating: Evaluating = Evaluating(),
-        pass_at: list[int] | None = None,
+        pass_at: list[int] | int | None = None,
         pass_threshold: float = 1.0,
         accept_changes: bool = False,
     ) -> None:
         sizes = (max_prompt_tokens, max_new_tokens, samples, batch_size, rollout_size, epochs)
         super().__init__(temperature, top_p, *sizes, evaluating, total_steps)
         require_at_least(0, refills=refills)
-        require_at_least(1, pass_at=min(pass_at or [1]))
+        self.pass_at = [pass_at] if isinstance(pass_at, int) else pass_at
+        require_at_least(1, pass_at=min(self.pass_at or [1]))
         if refills and samples == 1:
             raise UserError("refills compares a prompt's answers with one another. Set samples to 2 or more.")
         self.stop = (stop,) if isinstance(stop, str) else tuple(stop or ())
@@ -131,10 +138,10 @@ class Prompts(Answering):
         functions = list(reward) if isinstance(reward, list | tuple) else [reward]
         self._reward_settings = (functions, reward_weights, reward_timeout)
         self.system_prompt = system_prompt
+        self.chat_template_kwargs = chat_template_kwargs or {}
         self.group_field = group_field
         self.sampler = Proportional() if sampler is None else sampler
         self.refills = refills
-        self.pass_at = pass_at
         self.pass_threshold = pass_threshold
         self.accept_changes = accept_changes
         lists = (each for each in (prompts, val_prompts, test_prompts) if isinstance(each, list | tuple))
@@ -143,7 +150,9 @@ class Prompts(Answering):
         self._chooser = Chooser(self.sampler)
         self._prepared: set[str] = set()
         self._noted: set[str] = set()
-        self._rollouts = self._tokens = self._weights_step = 0
+        self._rollouts = self._tokens = 0
+        self._loaded_step: int | None = None
+        """That of the checkpoint which is being scored."""
         self._statistics: dict[str, float] = {}
         self._drawn: list[list[int]] = []
         """The choices of a rollout that is not finished. One that was interrupted is tried again with the same."""
@@ -175,9 +184,13 @@ class Prompts(Answering):
         super().setup(stage)
         for warning in self.sets.warnings:
             self._note_once(warning)
+        if stage == "fit":
+            self._loaded_step = None
+        if any("\\n" in each for each in self.stop):
+            self._note_once("""stop holds a backslash and an n. For the end of a line, write '["\\n"]'.""")
         if stage == "fit" and not self.sets.splits.val:
             self.skip_validation()
-        elif stage == "fit" and self._run_keeper:
+        elif self._run_keeper:  # in every stage, or Lightning misses the callback that a checkpoint names
             self._run_keeper.keep_best(self.attached, "val/reward")
         if "rollouts" in (earlier := self._starting_state()):
             self._trained_on.update(earlier["trained_on"].tolist())
@@ -196,7 +209,9 @@ class Prompts(Answering):
         trainer = self.attached
         gather = partial(loop.gather_objects, trainer)
         share = partial(shared, rank=trainer.global_rank, ranks=trainer.world_size, gather=gather)
-        return Asker(self._model, self.system_prompt, self.stop, self.max_prompt_tokens, share)
+        return Asker(
+            self._model, self.system_prompt, self.chat_template_kwargs, self.stop, self.max_prompt_tokens, share
+        )
 
     @cached_property
     def _pool(self) -> list[Prompt]:
@@ -224,7 +239,7 @@ class Prompts(Answering):
 
     @property
     def _step_now(self) -> int:
-        return self.step if self._stage == "fit" else self.step or self._weights_step
+        return self.step if self._stage == "fit" or self._loaded_step is None else self._loaded_step
 
     def _group_of(self, prompt: Prompt) -> str:
         return (self.group_field and group_of(prompt, self.group_field)) or ""
@@ -317,7 +332,8 @@ class Prompts(Answering):
     def _predict(self) -> str:
         rows = results.rows_of(greedy := self._greedily("test"))
         shown = f"{text_of(greedy[0].prompt)}\n>>> {rows[0]['answer']}"
-        return f"{shown}\n\nThat is the first of {len(rows):,} answers in {self._write(rows, 'predict')}."
+        which = " They are to the held-out prompts; --data.test_prompts names others." * self.sets.takes("test")
+        return f"{shown}\n\nThat is the first of {len(rows):,} answers in {self._write(rows, 'predict')}.{which}"
 
     def _write(self, rows: list[dict[str, Any]], name: str) -> Path | None:
         trainer, content = self.attached, results.as_lines(rows)
@@ -350,27 +366,38 @@ class Prompts(Answering):
     # State
 
     def input_digests(self) -> dict[str, str]:
-        """A reward's code may be mended in the middle of a run, so it counts only where a result is filed."""
-        digests = self.sets.digests(self._stage)
-        return digests | ({"reward": self._rewards.digest()} if self._stage in ("validate", "test") else {})
+        """Test prompts steer no run, and a reward's code may be mended in the middle of one."""
+        digests = self.sets.digests(stage := self._stage)
+        if stage == "fit":
+            return {what: digest for what, digest in digests.items() if what != "test_prompts"}
+        return digests if stage == "predict" else digests | {"reward": self._rewards.digest()}
+
+    def validated_by(self) -> str:
+        return f"{self.sets.digests('fit')['val_prompts']} {self._rewards.digest()} {self.eval_max_new_tokens}"
 
     def shared_state(self) -> dict[str, Any]:
         counts = {"step": self.step, "rollouts": self._rollouts, "tokens": self._tokens}
         own = {"statistics": self._statistics, "drawn": self._drawn, "pool": len(self._pool)}
-        seen = {"trained_on": torch.tensor(sorted(self._trained_on), dtype=torch.int64), "reward": self._reward_digest}
-        return super().shared_state() | counts | own | seen | self._chooser.state()
-
-    @cached_property
-    def _reward_digest(self) -> str:
-        """Of the code that runs, which a later edit of its file does not change."""
-        return self._rewards.digest()
+        inputs = {
+            "reward": self._rewards.digest(),
+            "reward_names": self._rewards.names,
+            "sets": self.sets.digests("fit"),
+        }
+        seen = {"trained_on": torch.tensor(sorted(self._trained_on), dtype=torch.int64)}
+        return super().shared_state() | counts | own | inputs | seen | self._chooser.state()
 
     def check_shared_state(self, state: dict[str, Any]) -> None:
         if "rollouts" in state:
-            self._weights_step = state["step"]
             self._trained_on.update(state["trained_on"].tolist())
         elif self._stage == "fit":
             raise UserError("The checkpoint was not saved with Prompts. To take its weights, use --model.init_from.")
+        if "rollouts" in state and self._stage != "fit":
+            self._loaded_step, before = state["step"], state["sets"] | {"reward": state["reward"]}
+            if others := [name for name, digest in self.input_digests().items() if before[name] != digest]:
+                self._note(f"These are not what the run had: {listed(others)}.")
+
+    def _changed_inputs(self, state: dict[str, Any]) -> list[str]:
+        return ["reward"] * (state["reward_names"] != self._rewards.names and state["reward"] != self._rewards.digest())
 
     def load_shared_state(self, state: dict[str, Any]) -> None:
         super().load_shared_state(state)
@@ -379,5 +406,7 @@ class Prompts(Answering):
         self._drawn = state["drawn"] if same_pool else []
         regrouped = ["group_field"] * self._alters("data.group_field")
         self._chooser.load(state, self._sampler_changes() + regrouped)
-        if state["reward"] != self._reward_digest and not self._alters("data.reward", "data.reward_weights"):
-            self._note(f"The reward's code has changed since step {state['step']}. The run goes on with the new code.")
+        if state["reward"] != self._rewards.digest() and state["reward_names"] == self._rewards.names:
+            self._note(
+                f"The reward's code or arguments have changed since step {state['step']}. Going on with the new."
+            )

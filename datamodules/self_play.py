@@ -69,7 +69,7 @@ class SelfPlay(Answering):
     CHANGEABLE = (
         *("problems", "tasks_from"),  # these may move; the checkpoint knows what they must hold
         *("sandbox", "sandbox.workers", "sandbox.unsafe_no_isolation", "keep_every_n_rounds", "debug"),
-        "evaluating",
+        *("evaluating", "eval_samples", "eval_temperature", "samples_to"),
     )
     PATHS = ("problems", "tasks_from")
 

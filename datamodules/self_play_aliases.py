@@ -1,10 +1,12 @@
 """The flat names of `SelfPlay`'s grouped settings, and the order of its positional arguments. Both are released."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import wraps
 from typing import Any, Literal, TypeVar, cast
 
+log = logging.getLogger(__name__)
 Settings = TypeVar("Settings")
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
@@ -72,7 +74,13 @@ class Aliases:
     def over(self, name: str, group: Settings) -> Settings:
         """The group of that name, with the settings that were given here."""
         given = ((ALIASES[alias].split("."), value) for alias, value in vars(self).items() if value is not None)
-        return replace(cast(Any, group), **{field: value for (owner, field), value in given if owner == name})
+        own = {field: value for (owner, field), value in given if owner == name}
+        for field, value in own.items():
+            if (held := getattr(group, field)) not in (value, getattr(type(group), field)):
+                log.warning(
+                    "%s.%s is %r, but is also given as %r by its flat name, which counts.", name, field, held, value
+                )
+        return replace(cast(Any, group), **own)
 
 
 def in_released_order(constructor: Constructor) -> Constructor:

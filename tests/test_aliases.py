@@ -79,6 +79,7 @@ def test_a_change_to_a_run_with_flat_settings_is_noticed():
 
 class Narrow(SelfPlay):
     def __init__(self, programs: int = 1, **others):
+        self.told = others["timeout"]
         super().__init__(programs=programs + 1, **others)
 
 
@@ -89,4 +90,10 @@ def test_lightningcli_and_a_subclass_take_the_flat_names(monkeypatch):
     assert LightningCLI(run=False).datamodule.plan == SelfPlay(**GROUPED).plan
     layer = {"data": {"class_path": f"{__name__}.Narrow", "init_args": {"programs": 3, "timeout": 2}}}
     own = parsed(layer).datamodule
-    assert (own.plan.building.programs, own.timeout) == (4, 2)
+    assert (own.plan.building.programs, own.timeout, own.told) == (4, 2, 2)
+    now = parsed(layer, flags=["--data.eval_samples", 3]).settings()
+    before = now | {"data": layer["data"] | {"init_args": DEFAULTS | layer["data"]["init_args"]}}
+    assert not settings.differences(before, now, {"data": own})
+    assert "timeout" in settings.differences(
+        before, parsed(layer, flags=["--data.timeout", 3]).settings(), {"data": own}
+    )

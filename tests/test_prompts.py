@@ -16,12 +16,13 @@ from lightning.pytorch import Trainer
 from support import assert_same_run, checkpoint_of, latest_result, rows_of, same_weights, spawn, two_ranks
 from tiny_models import write_records
 
-from selftaught import RunDirectory
+from selftaught import RunDirectory, UserError
 from selftaught.datamodules import Prompts
 from selftaught.examples import questions
 from selftaught.lightning_modules import RLVR
 from selftaught.reasoning import Batched
 from selftaught.reasoning.prompts.prompt import Prompt
+from selftaught.reasoning.prompts.reading import read_prompts
 from selftaught.reasoning.prompts.splits import hold_out
 
 pytestmark = pytest.mark.quick
@@ -240,6 +241,63 @@ def test_changed_prompts_take_consent_or_a_branch_and_moved_ones_do_not(cli, fit
     assert "Going on" in cli("fit", "--run_dir", "a", "--data.accept_changes", "true").err
 
 
+def test_a_reward_is_named_added_to_and_replaced_in_each_notation(cli, fit):
+    def names(run_dir):
+        return {name.removeprefix("rollout/rewards/") for name in rows_of(run_dir)[-1] if "rollout/rewards/" in name}
+
+    fit = [*fit, "--data.total_steps", 1, "--data.held_out", 1]
+    Path("lone.yaml").write_text("data: {reward: {class_path: exact_match, init_args: {answer_column: kind}}}")
+    cli(*fit, "--config", "lone.yaml", "--data.reward+", "prompt_rewards.odd", "--run_dir", "a")
+    assert names("a") == {"exact_match", "odd"}
+    cli(
+        *fit, "--data.reward+", "{class_path: Pattern, init_args: {pattern: x}}", "--data.stop", "\\n", "--run_dir", "b"
+    )
+    assert names("b") == {"length", "pattern"}
+    said = cli("test", "--run_dir", "b", "--data.reward", "{class_path: Pattern, init_args: {pattern: '.*'}}").err
+    assert latest_result("b")["test/reward"] == 1
+    assert "not what the run had: reward." in said
+    assert "a backslash and an n" in said
+
+
+def test_a_mended_reward_starts_the_best_anew_and_is_found_from_elsewhere(cli, fit, monkeypatch, recwarn):
+    source = "def score(data_source, solution_str, ground_truth, extra_info):\n    return {}\n"
+    Path("mine.py").write_text(source.format(100))
+    cli(*fit, "--data.reward", "mine.py:score", "--run_dir", "a", "--trainer.max_steps", 2)
+    said = cli(*fit, "--run_dir", "a", status=2).err
+    assert "changed since the checkpoint: reward" in said
+    Path("mine.py").write_text(source.format(1))
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    said = cli("fit", "--run_dir", "../a").err
+    assert "reward's code or arguments have changed since step 2" in said
+    assert "That of step 2 is kept as" in said
+    assert "not what the run had" not in cli("test", "--run_dir", "../a", "--ckpt_path", "best").err
+    assert latest_result("../a")["step"] == 4
+    assert not [each for each in recwarn if "BestCheckpoint" in str(each.message)]
+    write_records(Path("../prompts.jsonl"), RECORDS[:9])
+    assert "not what the run had: test_prompts." in cli("test", "--run_dir", "../a").err
+
+
+def test_prompts_in_a_config_keep_their_spelling_and_reach_the_template(cli, fit, model):
+    folder = shutil.copytree(model, "copy")
+    Path("copy/chat_template.jinja").write_text("{{ tone }} {{ mood }} {{ messages[0].content }}")
+    rows = [f"  - {{prompt: [{{role: user, content: 010}}], answer: {each}}}" for each in ("007", "1.10", "no")]
+    rows[0] = rows[0][:-1] + ", chat_template_kwargs: {mood: glad}}"
+    Path("inline.yaml").write_text("\n".join(["data:", "  prompts:", *rows]))
+    Path("strict.py").write_text("def f(answer, **_):\n    return [['007', '1.10', 'no'].index(a) for a in answer]")
+    flags = ["--data.reward", "strict.py:f", "--data.chat_template_kwargs", "{tone: dry, mood: sad}", *SPY]
+    cli(*fit, "--config", "inline.yaml", "--model.name", folder, *flags, "--data.total_steps", 1)
+    assert {prompt for prompt, _ in Spy.asked} == {"dry glad 010", "dry sad 010"}
+
+
+def test_messages_are_read_from_a_data_sets_csv_and_images_are_refused():
+    prompt = [{"role": "system", "content": "} {'"}, {"role": "user", "content": 'a "} {'}]
+    Dataset.from_list([{"prompt": prompt, "images": []}]).to_csv("chats.csv")
+    assert read_prompts("chats.csv", "prompts", 0)[0].prompt == prompt
+    with pytest.raises(UserError, match="field images, and only text"):
+        read_prompts([{"prompt": "<image> What?", "images": ["a.png"]}], "prompts", 0)
+
+
 def generated():
     return ({"prompt": f"def f(x): {random.random()}"} for _ in range(20))
 
@@ -278,7 +336,9 @@ def test_a_script_gives_a_dataset_a_list_or_a_function(cli, fit, model):
         (["--data.sampler", "LearningProgress"], "hears losses"),
         (["--data.samples", 1], "Set samples to 2"),
         (["--data.top_p", 0], "top_p is 0"),
-        (["--data.pass_at", "[0]"], "pass_at is 0"),
+        (["--data.prompts+", "prompts.jsonl"], "cannot add another"),
+        (["--data.chat_template_kwargs", "{a: 1}"], "goes through no chat template"),
+        (["--data.pass_at", 0], "pass_at is 0"),
     ],
 )
 def test_a_mistake_is_named_before_training(cli, fit, flags, message):

@@ -7,13 +7,13 @@ from typing import Any
 
 import yaml
 
+from selftaught.cli import data_settings
 from selftaught.cli.classes import find_class
 from selftaught.cli.configs import SECTIONS, Dotted, Layer, nested
 from selftaught.errors import UserError
 from selftaught.files.class_paths import describe
 from selftaught.files.scalars import bare
 from selftaught.files.yaml_files import Blank, dump_yaml, load_settings
-from selftaught.run.aliases import aliases_of
 
 _ADDITIVE, _PARTS = ("callbacks", "logger"), ("model", "data")
 
@@ -26,10 +26,10 @@ def as_arguments(layers: list[Layer], flags: list[str]) -> list[str]:
     groups: dict[str, Layer] = {key: {} for key in SECTIONS}
     for layer in [*layers, {"trainer": _stack_additions(layers)}]:
         layer.pop("throughput", None)
+        data_settings.tidy_layer(layer, _data_class(classes, layer))
         arguments += (changes := _class_changes(layer, "", classes))
         replaced = tuple(f"{flag.removeprefix('--').partition(':')[0]}." for flag in changes)
         groups = {key: value for key, value in groups.items() if not key.startswith(replaced)}
-        _group_aliases(layer, classes)
         if layer := _without_blanks(layer, "", classes, groups):
             arguments.append(f"--config={dump_yaml(layer)}")
     pending = flags[::-1]
@@ -43,9 +43,9 @@ def as_arguments(layers: list[Layer], flags: list[str]) -> list[str]:
 
 
 def _flag(name: str, value: str, classes: dict[str, str]) -> str:
+    if name.startswith("--data."):
+        name, value = data_settings.tidy_flag(name, value, _data_class(classes, {}))
     key = name.removeprefix("--").replace(".init_args", "")
-    if key.startswith("data.") and (target := _aliases(classes).get(key.removeprefix("data."))):
-        name = f"--{(key := f'data.{target}')}"
     if _takes_text(key, value, classes):  # as a flag, `f(x): # y` would be read as YAML
         return "--config=" + yaml.safe_dump(_nested(key, value), default_style='"')
     meant = value
@@ -62,20 +62,10 @@ def _flag(name: str, value: str, classes: dict[str, str]) -> str:
     return f"{name}={value}"
 
 
-def _aliases(classes: dict[str, str]) -> dict[str, str]:
-    return aliases_of(find_class(classes["data"])) if "data" in classes else {}
-
-
-def _group_aliases(layer: Layer, classes: dict[str, str]) -> None:
-    """So that the later of two layers wins, by whichever name each knows a setting."""
+def _data_class(classes: dict[str, str], layer: Layer) -> type | None:
     data = layer.get("data")
-    arguments = data.get("init_args", data) if isinstance(data, dict) else {}
-    for alias, target in _aliases(classes).items():
-        if isinstance(arguments, dict) and alias in arguments:
-            group, name = target.split(".")
-            if name in (held := arguments[group] if isinstance(arguments.get(group), dict) else Dotted()):
-                raise UserError(f"data.{alias} is another name for data.{target}. Give it once.")
-            held[name], arguments[group] = arguments.pop(alias), held
+    path = (data.get("class_path") if isinstance(data, dict) else None) or classes.get("data")
+    return find_class(path) if isinstance(path, str) else None
 
 
 def _without_blanks(layer: Layer, key: str, classes: dict[str, str], groups: dict[str, Layer]) -> Layer:

@@ -89,3 +89,11 @@ class Fingerprinted(Protocol):
 
     def input_digests(self) -> dict[str, str]:
         """A digest of each input's content, by a name that a user would know it by."""
+
+
+@runtime_checkable
+class Validated(Protocol):
+    """A DataModule whose validation may change in the middle of a run."""
+
+    def validated_by(self) -> str:
+        """Equal as long as two validations' scores can be compared."""

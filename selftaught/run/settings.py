@@ -64,7 +64,20 @@ def as_stored(settings: Layer, parts: dict[str, Any]) -> Layer:
     take_back_consent(settings := grouped(copy.deepcopy(settings)))
     for key, part in parts.items():
         make_paths_absolute(settings.get(key) or {}, getattr(part, "PATHS", ()))
+        arguments = (settings.get(key) or {}).get("init_args") or {}
+        arguments |= {name: _anchored(arguments[name]) for name in getattr(part, "FUNCTIONS", ()) if name in arguments}
     return settings
+
+
+def _anchored(value: Any) -> Any:
+    """With an absolute path in each `file.py:function`."""
+    if isinstance(value, list):
+        return list(map(_anchored, value))
+    if isinstance(value, dict) and "class_path" in value:
+        return value | {"class_path": _anchored(value["class_path"])}
+    file, _, function = value.rpartition(":") if isinstance(value, str) else ("", "", "")
+    is_there = file.endswith(".py") and os.path.isfile(file := os.path.expanduser(file))
+    return f"{os.path.abspath(file)}:{function}" if is_there else value
 
 
 def _same(saved: Any, given: Any) -> bool:
@@ -112,7 +125,7 @@ def _completed(key: str, flat: dict[str, Any]) -> Any:
 
 def changes(saved: Layer, current: Layer) -> dict[str, tuple[Any, Any]]:
     """Each setting's value before and after. One that a side lacks, as when a release adds it, has its default."""
-    before, after = flatten(grouped(saved)), flatten(grouped(current))
+    before, after = (flatten(grouped(each, to_compare=True)) for each in (saved, current))
     found: dict[str, tuple[Any, Any]] = {}
     for key in sorted(before.keys() | after.keys()):
         pair = tuple(_completed(key, flat) if key in flat else _default(key, flat) for flat in (before, after))

@@ -2,7 +2,7 @@
 
 import functools
 import string
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any
 
@@ -20,7 +20,9 @@ _STOPPED_CLOCK = """
 """
 
 
-def rendered(tokenizer: Any, messages: Sequence[dict[str, Any]], day: date) -> str:
+def rendered(
+    tokenizer: Any, messages: Sequence[dict[str, Any]], day: date, variables: Mapping[str, Any] | None = None
+) -> str:
     """Up to the reply's start, or its end if the assistant's turn is last. The template's clock stands at `day`."""
     from jinja2 import TemplateError
 
@@ -32,7 +34,7 @@ def rendered(tokenizer: Any, messages: Sequence[dict[str, Any]], day: date) -> s
     with explained(refusal, TemplateError, TypeError, ValueError, remedy=remedy):
         if "strftime_now" in (template := tokenizer.get_chat_template()):
             options |= {"chat_template": _STOPPED_CLOCK + template, "date_fields": _fields(day)}
-        return tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
+        return tokenizer.apply_chat_template(list(messages), tokenize=False, **options, **variables or {})
 
 
 @functools.cache

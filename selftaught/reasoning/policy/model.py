@@ -124,13 +124,13 @@ class Policy(nn.Module):
             text = text.rstrip().removesuffix("<think>")
         return self.tokenizer.encode(text + opening, add_special_tokens=False, verbose=False)
 
-    def encode_prompt(self, prompt: str | Messages) -> list[int]:
+    def encode_prompt(self, prompt: str | Messages, variables: Mapping[str, Any] | None = None) -> list[int]:
         """A string is continued as it is. Messages go through the chat template; an assistant's last is continued."""
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt, verbose=False)
         if self.tokenizer.chat_template is None:
             raise UserError("The model has no chat template, so it takes no messages. Give the prompts as strings.")
-        text = chat.rendered(self.tokenizer, prompt, self.day)
+        text = chat.rendered(self.tokenizer, prompt, self.day, variables)
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def decode(self, tokens: Sequence[int], after: Sequence[int] = ()) -> str:

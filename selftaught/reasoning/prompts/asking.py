@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from selftaught.errors import UserError, listed
 from selftaught.reasoning.policy.generation import Completion, Request
 from selftaught.reasoning.policy.protocols import Reasoner
+from selftaught.reasoning.prompts.messages import SYSTEM_ROLES
 from selftaught.reasoning.prompts.prompt import Prompt
 from selftaught.reasoning.prompts.rewarding import Scored
 from selftaught.reasoning.prompts.seeding import seeded
@@ -42,6 +44,7 @@ class Answered(NamedTuple):
 class Asker:
     model: Reasoner
     system_prompt: str | None
+    template_variables: dict[str, Any]
     stop: tuple[str, ...]
     max_prompt_tokens: int
     shared: Callable[[Callable[[Sequence[Any]], list[Any]], Sequence[Any]], list[Any]]
@@ -52,7 +55,12 @@ class Asker:
             turns = [{"role": "user", "content": given}] if isinstance(given, str) else given
             given = [{"role": "system", "content": self.system_prompt}, *turns]
         try:
-            tokens = self.model.policy.encode_prompt(given)
+            if not isinstance(own := prompt.columns.get("chat_template_kwargs") or {}, dict):
+                raise UserError(f"its chat_template_kwargs is {own!r:.60}, and must be a mapping.")
+            variables = self.template_variables | {name: value for name, value in own.items() if value is not None}
+            if variables and isinstance(given, str):
+                raise UserError("it is a string, which goes through no chat template. Leave chat_template_kwargs out.")
+            tokens = self.model.policy.encode_prompt(given, variables)
         except UserError as error:
             raise UserError(f"Prompt {prompt.id}: {error}") from error
         if not tokens:
@@ -122,14 +130,19 @@ class Asker:
         results = self.shared(answer, range(len(prompts)))
         return [Answered(p, q.prompt, *result) for p, q, result in zip(prompts, requests, results, strict=True)]
 
+    @cached_property
+    def _special(self) -> set[int]:
+        return {number for number, token in self.model.policy.tokenizer.added_tokens_decoder.items() if token.special}
+
     def _text(self, completion: Completion, request: Request) -> str:
-        """Without the stop string, and whatever its last token holds beyond it."""
-        text = self.model.policy.decode(completion.tokens, after=request.prompt)
+        """Without special tokens, as in TRL and veRL, and up to any stop string."""
+        tokens = [token for token in completion.tokens if token not in self._special]
+        text = self.model.policy.decode(tokens, after=request.prompt)
         return text[: min((text.find(each) for each in self.stop if each in text), default=len(text))]
 
 
 def has_system_message(prompt: Prompt) -> bool:
-    return not isinstance(prompt.prompt, str) and prompt.prompt[0]["role"] == "system"
+    return not isinstance(prompt.prompt, str) and prompt.prompt[0]["role"] in SYSTEM_ROLES
 
 
 def _part(scored: Scored, own: slice) -> Scored:

@@ -11,7 +11,9 @@ from selftaught.errors import UserError, listed
 from selftaught.files.text import is_damaged
 
 Messages = list[dict[str, Any]]
-ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
+SYSTEM_ROLES = ("system", "developer")
+ROLES = frozenset({*SYSTEM_ROLES, "user", "assistant", "tool"})
+_STRING_OR_GAP = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|(\}\s+(?=\{))""")
 _WRITTEN_OUT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']\s*:""")
 
 
@@ -28,9 +30,14 @@ def parsed(cell: str) -> Any:
         pass
     try:
         with warnings.catch_warnings(action="ignore"):  # of escapes that Python does not know
-            return ast.literal_eval(cell.strip().replace("}\n {", "}, {"))  # NumPy's arrays have no commas
+            return ast.literal_eval(_STRING_OR_GAP.sub(_with_comma, cell.strip()))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
         raise UserError(f"the cell that begins {cell[:30]!r} is neither JSON nor a Python literal") from error
+
+
+def _with_comma(match: re.Match[str]) -> str:
+    """NumPy's arrays have none between their items."""
+    return "}, " if match[1] else match[0]
 
 
 def prompt_in(value: Any) -> str | Messages:
@@ -46,7 +53,7 @@ def prompt_in(value: Any) -> str | Messages:
     if not isinstance(value, list | tuple) or not all(isinstance(each, Mapping) for each in value):
         raise UserError(f"the prompt is {repr(value)[:60]}, and must be text or a list of messages")
     messages = [_message(each) for each in value]
-    if not any(each["content"].strip() for each in messages if each["role"] not in ("system", "developer")):
+    if not any(each["content"].strip() for each in messages if each["role"] not in SYSTEM_ROLES):
         raise UserError("the prompt is empty, but for any system message")
     return messages
 

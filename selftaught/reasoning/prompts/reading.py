@@ -18,7 +18,8 @@ from selftaught.reasoning.prompts.sources import Source, open_source
 
 log = logging.getLogger(__name__)
 _FAULTS_SHOWN = 5
-_MAPPINGS_OF_VERL = ("reward_model", "extra_info")
+_MAPPINGS = ("reward_model", "extra_info", "chat_template_kwargs")
+_NOT_TEXT = frozenset({"image", "images", "videos", "tools"})
 _LIKELY_PROMPTS = ("question", "problem", "instruction", "query", "input", "prompts", "text")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
@@ -85,15 +86,23 @@ class _Reading:
                 prompt = messages.parsed(prompt)
             else:
                 self._doubt(line, "the prompt looks like messages, but is text and will be continued as it is")
-        for name in _MAPPINGS_OF_VERL if self._source.is_text else ():
+        for name in _MAPPINGS if self._source.is_text else ():
             if columns.get(name, "").startswith("{"):
                 columns[name] = messages.parsed(columns[name])
+        if not _NOT_TEXT.isdisjoint(columns):
+            self._examine_media(line, columns)
         prompt = messages.prompt_in(prompt)
         if not isinstance(prompt, str):
             self._examine(line, prompt, columns)
         if self._texts and isinstance(prompt, str) != isinstance(self._texts[0], str):
             self._doubt(line, "text and messages are mixed, and only messages go through the chat template")
         return prompt, columns
+
+    def _examine_media(self, line: int, columns: dict[str, Any]) -> None:
+        for name in (name for name in sorted(_NOT_TEXT) if _canonical(columns.get(name)) not in ("", "[]", [], {})):
+            if name != "tools":
+                raise UserError(f"it has the field {name}, and only text can be trained on")
+            self._doubt(line, "the model is not shown the field tools, which goes to the rewards alone")
 
     def _examine(self, line: int, prompt: messages.Messages, columns: dict[str, Any]) -> None:
         for role in (each["role"] for each in prompt if each["role"] not in messages.ROLES):

@@ -71,9 +71,12 @@ class PromptSets:
         split = "val" if stage == "validate" else "test"
         return {f"{split}_prompts": self.held(split)}
 
+    def takes(self, split: str) -> bool:
+        """Whether that set is held out of the prompts."""
+        return self._sources[f"{split}_prompts"] is None
+
     def digests(self, stage: str) -> dict[str, str]:
-        """Test prompts steer no run, except by what they keep out of it."""
-        used = {what: each for what, each in self.for_stage(stage).items() if (stage, what) != ("fit", "test_prompts")}
+        used = self.for_stage(stage)
         self._digests |= {what: digest_of(each) for what, each in used.items() if what not in self._digests}
         return {what: self._digests[what] for what in used}
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from selftaught.errors import UserError
+from selftaught.reasoning.prompts.messages import SYSTEM_ROLES
 from selftaught.reasoning.prompts.prompt import Prompt
 
 _SHARE, _MOST = 0.1, 500
@@ -29,7 +30,9 @@ def fingerprints(prompts: Sequence[Prompt]) -> np.ndarray:
 
     def of(given: str | list[dict]) -> bytes:
         said = (
-            [given] if isinstance(given, str) else [each.get("content") for each in given if each["role"] != "system"]
+            [given]
+            if isinstance(given, str)
+            else [each.get("content") for each in given if each["role"] not in SYSTEM_ROLES]
         )
         text = "\0".join(str(each).strip() for each in said) if said else repr(given)
         return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
@@ -59,6 +62,11 @@ def hold_out(
         warn(f"{both:,} of the test_prompts are also in val_prompts, by which the best checkpoint is chosen.")
 
     distinct = np.unique(marks[free])
+    if None in (val, test) and held_out != 0 and 2 < len(distinct) < free.sum() / 2:
+        warn(
+            f"The {free.sum():,} prompts have {len(distinct):,} distinct texts, apart from system messages. "
+            "Those with the same text are held out together."
+        )
     count = _count(held_out, len(distinct), (val is None) + (test is None), warn)
     ends = (distinct[:count], distinct[len(distinct) - count :])
     sets = []
