@@ -22,6 +22,9 @@ data:
     samples: 16
     # The questions' answers are a few digits. Raise it for yours.
     max_new_tokens: 32
+    # It chooses among the values of `data_source`, or of --data.group_field, and otherwise among single prompts.
+    sampler:
+      class_path: Learnability
 trainer:
   gradient_clip_val: 1.0
   log_every_n_steps: 1

@@ -1,6 +1,7 @@
-"""SelfPlay's grouped settings, under the flat names and in the order that were released."""
+"""Released forms that no signature shows: SelfPlay's flat settings in their order, and a Request as a tuple."""
 
 import ast
+import pickle
 import sys
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from selftaught.cli import configs
 from selftaught.cli.parser import Parsed
 from selftaught.datamodules import SelfPlay
 from selftaught.files.class_paths import describe
-from selftaught.reasoning import Building, Evaluating, Grading, Measuring
+from selftaught.reasoning import Building, Evaluating, Grading, Measuring, Request
 from selftaught.run import settings
 
 pytestmark = pytest.mark.quick
@@ -75,6 +76,12 @@ def test_a_change_to_a_run_with_flat_settings_is_noticed():
     assert not settings.differences(before, {"data": describe(SelfPlay(**GROUPED))}, parts)
     after = {"data": describe(SelfPlay(**GROUPED | {"building": Building(8, 1, 2)}))}
     assert "'programs': 8" in settings.differences(before, after, parts)
+
+
+def test_a_request_still_unpacks_into_six_and_keeps_its_top_p():
+    request = Request([1], 2, 3, 1.0, (), 4, 0.5)
+    assert tuple(request) == ([1], 2, 3, 1.0, (), 4)
+    assert pickle.loads(pickle.dumps(request._replace(seed=5))).top_p == 0.5
 
 
 class Narrow(SelfPlay):

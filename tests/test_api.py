@@ -22,10 +22,11 @@ METHODS = {
     "selftaught.language.Pampar": "from_export",
     "selftaught.language.Sampler": "begin_run draw load_state_dict observe observe_probe probe_tokens_wanted start "
     "state_dict statistics weights",
+    "selftaught.lightning_modules.RLVR": "export_adapter",
     "selftaught.reasoning.Sandbox": "call",
     "selftaught.rl.Network": "playing",
-    "selftaught.sampling.Sampler": "begin_run draw load_state_dict observe observe_probe probe_rows_wanted start "
-    "state_dict statistics weights",
+    "selftaught.sampling.Sampler": "begin_run draw load_state_dict observe observe_draws observe_probe "
+    "probe_rows_wanted start state_dict statistics weights",
 }
 pytestmark = pytest.mark.quick
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,9 +15,7 @@ from selftaught.reasoning.policy.log_probs import nucleus
 from selftaught.reasoning.policy.model import Policy
 
 
-class Request(NamedTuple):
-    """`samples` continuations of `prompt`. Each ends with an end token, with a string in `stop`, or at the limit."""
-
+class _Request(NamedTuple):
     prompt: list[int]
     samples: int
     max_new_tokens: int
@@ -25,8 +23,33 @@ class Request(NamedTuple):
     """0 always takes the likeliest token."""
     stop: tuple[str, ...]
     seed: int
-    top_p: float = 1.0
+
+
+class Request(_Request):
+    """`samples` continuations of `prompt`. Each ends with an end token, with a string in `stop`, or at the limit.
+
+    It unpacks into its first six arguments, as users' generators expect. Later ones are attributes alone.
+    """
+
+    top_p = 1.0
     """Sample among the fewest likeliest tokens whose probabilities, at that temperature, add up to this."""
+
+    def __new__(
+        cls,
+        prompt: list[int],
+        samples: int,
+        max_new_tokens: int,
+        temperature: float,
+        stop: tuple[str, ...],
+        seed: int,
+        top_p: float = 1.0,
+    ) -> Self:
+        request = super().__new__(cls, prompt, samples, max_new_tokens, temperature, stop, seed)
+        request.top_p = top_p
+        return request
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**{**self._asdict(), "top_p": self.top_p, **changes})
 
 
 class Completion(NamedTuple):
