@@ -55,7 +55,7 @@ class CausalLearner(Learner):
     def export(self, folder: str | Path) -> None:
         """Write a new folder that `transformers` loads, with any adapters merged and without the critic.
 
-        The weights have the pretrained model's type.
+        A merged model has its base's type. One whose own weights were trained stays float32.
         """
         self._require_whole()
         with new_folder(Path(folder)) as staging:

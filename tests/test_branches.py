@@ -19,7 +19,7 @@ from stored import STORED
 from support import Regressor, Walk, assert_same_run, checkpoint_of, rows_of, same_weights, spawn, two_ranks
 from torch.utils.data import TensorDataset
 
-from selftaught import RunDirectory, UserError
+from selftaught import RunDirectory, UserError, load
 from selftaught.datamodules import Mixture
 from selftaught.language import lineage
 from selftaught.language.corpus import Corpus
@@ -221,7 +221,8 @@ def test_a_released_run_branches(cli, name, monkeypatch):
     pause = ["--trainer.max_steps", checkpoint_of(name)["global_step"] + 2]
     assert "with the same settings" in cli(*branch(name, to="same"), *pause).err
     cli(*branch(name, "--model.lr", 0, to="frozen"), *pause)
-    assert same_weights(name, "frozen")
+    # Through the modules, since a newer checkpoint leaves out the base beneath its adapters.
+    torch.testing.assert_close(*(load(each).state_dict() for each in (name, "frozen")), rtol=0, atol=0)
     cli("fit", "--run_dir", name, *pause)
     assert_same_run(name, "same")
 

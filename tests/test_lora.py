@@ -192,13 +192,15 @@ def test_bf16_true_rounds_only_the_frozen_weights(cli, fit):
     cli("export", "--run_dir", "run", *["--adapter"] * (fit is LORA))
 
 
-def test_a_pretrained_language_model_keeps_small_updates_and_exports_in_its_own_type(cli, fit):
+def test_a_pretrained_language_model_keeps_small_updates_in_training_and_in_its_export(cli, fit):
     fit += ["--model.network", "Pretrained", "--model.network.name", "base", "--model.optimizer", "adamw", *PAUSE]
     cli(*fit, "--trainer.precision", "bf16-true", "--model.lr", 1e-5, "--run_dir", "run")
     assert (checkpoint_of("run")["state_dict"]["network.model.model.norm.weight"] != 1).all()
     cli("export", "--run_dir", "run")
     assert load_file("run/export/model.safetensors").keys() == load_file("base/model.safetensors").keys()
-    assert AutoModelForCausalLM.from_pretrained("run/export").dtype == torch.bfloat16
+    assert (AutoModelForCausalLM.from_pretrained("run/export").model.norm.weight != 1).all()
+    cli("export", "--run_dir", "run", "--dtype", "bfloat16", "--out", "half")
+    assert AutoModelForCausalLM.from_pretrained("half").dtype == torch.bfloat16
     assert "trains no adapter" in cli("export", "--run_dir", "run", "--adapter", status=2).err
     assert "float16" in cli(*fit, "--trainer.precision", "16-true", "--run_dir", "other", status=2).err
 

@@ -38,7 +38,7 @@ class _Exporting(Parsed):
         parser.add_argument(
             "--dtype",
             type=Literal["float32", "bfloat16", "float16"] | None,
-            help="The type of an exported Hugging Face model's weights. Null is the pretrained model's.",
+            help="The type of an exported Hugging Face model's weights. Null is float32 or, with LoRA, the base's.",
         )
 
 

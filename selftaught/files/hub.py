@@ -61,9 +61,9 @@ def exporting_as(dtype: Any) -> Iterator[None]:
         _export_dtype.reset(token)
 
 
-def export_dtypes(name: str, revision: str | None) -> dict[str, Any]:
-    """Each weight's type as transformers loads the model: by default as it is stored. Some may stay float32."""
-    dtype = _export_dtype.get() or "auto"
+def export_dtypes(name: str, revision: str | None, default: str = "float32") -> dict[str, Any]:
+    """Each weight's type as transformers loads the model, where `auto` is as it is stored. Some may stay float32."""
+    dtype = _export_dtype.get() or default
     model = from_pretrained("AutoModelForCausalLM", name, revision=revision, dtype=dtype, device_map="meta")
     return {key: value.dtype for key, value in model.state_dict().items()}
 

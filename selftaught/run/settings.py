@@ -64,8 +64,9 @@ def as_stored(settings: Layer, parts: dict[str, Any]) -> Layer:
     take_back_consent(settings := grouped(copy.deepcopy(settings)))
     for key, part in parts.items():
         make_paths_absolute(settings.get(key) or {}, getattr(part, "PATHS", ()))
-        arguments = (settings.get(key) or {}).get("init_args") or {}
-        arguments |= {name: _anchored(arguments[name]) for name in getattr(part, "FUNCTIONS", ()) if name in arguments}
+        for name in getattr(part, "FUNCTIONS", ()):
+            if name in (arguments := settings[key].get("init_args", {})):
+                arguments[name] = _anchored(arguments[name])
     return settings
 
 

@@ -75,5 +75,4 @@ class PretrainedNetwork(Network):
         return Output(output.logits[:, -tokens.shape[1] :])
 
     def export(self, folder: Path, tokenizer: Tokenizer) -> None:
-        """Each weight gets the type that it has in the pretrained model."""
         save_model(self.model, self.model.state_dict(), folder, export_dtypes(self.model.name_or_path, self._revision))

@@ -179,12 +179,13 @@ class Policy(nn.Module):
     def save(self, folder: Path, weights: Weights | None = None, dtype: torch.dtype | None = None) -> None:
         """Write an ordinary model of the original architecture, with any adapters merged into its weights.
 
-        `weights` is a whole state dict of this policy, in place of the live one. Without `dtype`, each weight gets the
-        type that it has in the pretrained model.
+        `weights` is a whole state dict of this policy, in place of the live one. Without `dtype`, a merged model has
+        the types of its base, and one whose own weights were trained stays float32.
         """
         own = self._of_model(weights)
         floats = (adapters.plain_name(name) for name, value in own.items() if value.is_floating_point())
-        dtypes = hub.export_dtypes(self.base.name, self.base.commit) if dtype is None else dict.fromkeys(floats, dtype)
+        usual = "auto" if adapters.layers(self.model) else "float32"
+        dtypes = dict.fromkeys(floats, dtype) if dtype else hub.export_dtypes(self.base.name, self.base.commit, usual)
         hub.save_model(self.model, adapters.merged(self.model, own, dtypes), Path(folder), dtypes)
         self.tokenizer.save_pretrained(folder)
 
