@@ -8,7 +8,6 @@ import torch
 import yaml
 from c_programs import SIMPLE, needs
 from lightning.pytorch.cli import LightningCLI
-from support import checkpoint_of
 from tiny_models import PROBLEMS, write_records
 
 import selftaught
@@ -23,6 +22,7 @@ SHORT = {
     "Rollouts": ROLLOUTS,
     "MetaTasks": {"tasks_per_step": 1, "eval_episodes": 1},
     "UnrollTasks": {"tasks_per_step": 1, "programs": "set", "pairs": 3, "adapt_steps": 2},
+    "Prompts": {"count": 6, "batch_size": 2, "samples": 2, "max_new_tokens": 4, "reward": "prompt_rewards.odd"},
     "SelfPlay": {"problems": "problems.jsonl", "count": 1, "programs": 1, "samples": 2, "measurements": 0}
     | {"max_new_tokens": 8, "eval_max_new_tokens": 8, "eval_samples": 1, "evaluate_tasks": False, "input_rounds": 1},
 }
@@ -43,6 +43,7 @@ def shortener(name, request):
         del data["vocab_size"]
     if kind == "SelfPlay":
         write_records(Path("problems.jsonl"), PROBLEMS)
+    if kind in ("SelfPlay", "Prompts"):
         model["name"] = request.getfixturevalue("model")
     if kind.endswith("Tasks"):
         model["adaptation"] = {"steps": 4, "epochs": 1}
@@ -53,7 +54,7 @@ def shortener(name, request):
         data |= {"env_kwargs": {"programs": "set", "pairs": 3}} if kind == "Rollouts" else {}
     trainer = {"accelerator": "cpu", "strategy": "auto", "devices": 1, "max_steps": 2, "enable_progress_bar": False}
     trainer |= (
-        {"val_check_interval": 1} if kind in ("Curriculum", "Mixture") else {}
+        {"val_check_interval": 1} if kind in ("Curriculum", "Mixture", "Prompts") else {}
     )  # Lightning then saves after validating
     Path("short.yaml").write_text(yaml.safe_dump({"model": model, "data": data, "trainer": trainer}))
     return "short.yaml"
@@ -82,7 +83,7 @@ def test_a_recipe_trains_the_same_weights_and_saves_them(cli, lightning, request
     (saved,) = Path("lightning_logs").glob("version_0/checkpoints/*.ckpt")
     torch.testing.assert_close(selftaught.load(saved).state_dict(), trained.model.state_dict(), rtol=0, atol=0)
     cli("fit", "--config", name, "--config", short, "--run_dir", "run")  # any timings are stored by now
-    torch.testing.assert_close(checkpoint_of("run")["state_dict"], trained.model.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(selftaught.load("run").state_dict(), trained.model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", ["curriculum", "cartpole", "reptile-toy", "rlvr"])

@@ -14,7 +14,7 @@ from selftaught.cli.grids import read_grid
 from selftaught.cli.parser import Parsed
 from selftaught.run import loop
 
-RECIPES = [name for name, path in configs.bundled().items() if "model" in configs.read(path)]
+RECIPES = [name for name, path in configs.bundled().items() if "data" in configs.read(path)]
 
 
 @pytest.mark.usefixtures("quick_starts")
