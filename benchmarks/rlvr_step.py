@@ -11,11 +11,10 @@ import argparse
 import contextlib
 import io
 import json
-import random
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,57 +25,42 @@ from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from selftaught.examples import questions
 from selftaught.reasoning.selfplay.styles import Brief
 from selftaught.reasoning.selfplay.tasks import Task
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS, SAMPLES, TOKENS = 2, 8, 32
 
 
-class Job(NamedTuple):
-    name: str
-    prompts: int
-    samples: int
-    tokens: int
-    lora: bool
-
-
-JOBS = [Job("CRUXEval", 2, 8, 32, False), Job("CRUXEval", 2, 8, 32, True), Job("The recipe's", 4, 16, 4, True)]
-
-
-def reward(completion_ids: list[list[int]], length: list[int], **columns: Any) -> list[float]:
-    if list(map(len, completion_ids)) != length:
+def reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
+    if any(len(each) != TOKENS for each in completion_ids):
         raise SystemExit("An answer is not of the fixed length.")
-    return [float(place % 7) for place in range(len(length))]
+    return [float(place % 7) for place in range(len(completion_ids))]
 
 
-def records(job: Job, cruxeval: Path, count: int) -> list[dict[str, Any]]:
-    if job.name == "CRUXEval":
-        rows = map(json.loads, cruxeval.read_text().splitlines()[:count])
-        tasks = (Task("deduction", each["code"], each["input"], each["output"]) for each in rows)
-        prompts = [[{"role": "user", "content": Brief().message(task)}] for task in tasks]
-    else:
-        random.seed(0)
-        prompts = [each["prompt"] for each in random.sample(list(questions.prompts()), count)]
-    return [{"prompt": prompt, "length": job.tokens} for prompt in prompts]
+def write_prompts(file: Path, cruxeval: Path, count: int) -> None:
+    rows = map(json.loads, cruxeval.read_text().splitlines()[:count])
+    tasks = (Task("deduction", each["code"], each["input"], each["output"]) for each in rows)
+    records = ({"prompt": [{"role": "user", "content": Brief().message(task)}]} for task in tasks)
+    file.write_text("".join(f"{json.dumps(each)}\n" for each in records))
 
 
 def trained(model: torch.nn.Module) -> int:
     return sum(each.numel() for each in model.parameters() if each.requires_grad)
 
 
-def ours(job: Job, file: Path, steps: int) -> tuple[np.ndarray, int]:
+def ours(lora: bool, file: Path, steps: int) -> tuple[np.ndarray, int]:
     """Each step's seconds, and the number of trained parameters."""
     data = {"prompts": file, "reward": "rlvr_step.reward", "held_out": 0, "total_steps": steps, "sampler": "Uniform"}
-    data |= {"batch_size": job.prompts, "samples": job.samples, "max_new_tokens": job.tokens}
-    flags = [f"--data.{name}={value}" for name, value in data.items()] + ["--model.lora=null"] * (not job.lora)
+    data |= {"batch_size": PROMPTS, "samples": SAMPLES, "max_new_tokens": TOKENS}
+    flags = [f"--data.{name}={value}" for name, value in data.items()] + ["--model.lora=null"] * (not lora)
     run = recipe("grpo", str(file.parent / "run"), *flags, f"--model.name={MODEL}", "--model.lr=1e-6")
     run.model.configure_model()
     run.model.policy.end_tokens, ends = set(), []
 
     class Clock(Callback):
         def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-            if len(batch.groups) != job.prompts:
+            if len(batch.groups) != PROMPTS:
                 raise SystemExit("A group was left out.")
             ends.append(time.perf_counter())
 
@@ -85,7 +69,7 @@ def ours(job: Job, file: Path, steps: int) -> tuple[np.ndarray, int]:
     return np.diff(ends), trained(run.model.policy)
 
 
-def peer(job: Job, file: Path, steps: int) -> tuple[np.ndarray, int]:
+def peer(lora: bool, file: Path, steps: int) -> tuple[np.ndarray, int]:
     ends = []
 
     class Clock(TrainerCallback):
@@ -94,10 +78,10 @@ def peer(job: Job, file: Path, steps: int) -> tuple[np.ndarray, int]:
 
     settings = GRPOConfig(
         str(file.parent / "trl"),
-        per_device_train_batch_size=job.prompts * job.samples,
-        num_generations=job.samples,
-        max_completion_length=job.tokens,
-        generation_kwargs={"min_new_tokens": job.tokens},
+        per_device_train_batch_size=PROMPTS * SAMPLES,
+        num_generations=SAMPLES,
+        max_completion_length=TOKENS,
+        generation_kwargs={"min_new_tokens": TOKENS},
         max_steps=steps,
         model_init_kwargs={"dtype": torch.float32},
         use_cpu=True,
@@ -108,7 +92,7 @@ def peer(job: Job, file: Path, steps: int) -> tuple[np.ndarray, int]:
         disable_tqdm=True,
     )
     prompts = Dataset.from_list([json.loads(line) for line in file.read_text().splitlines()])
-    adapters = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if job.lora else None
+    adapters = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if lora else None
     trainer = GRPOTrainer(MODEL, reward, settings, prompts, callbacks=[Clock()], peft_config=adapters)
     with contextlib.redirect_stdout(io.StringIO()):
         trainer.train()
@@ -118,20 +102,18 @@ def peer(job: Job, file: Path, steps: int) -> tuple[np.ndarray, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cruxeval", type=Path)
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--rows", type=int, nargs="+", default=range(len(JOBS)), help="Which of the table's, from 0.")
+    parser.add_argument("--steps", type=int, default=3)
     options = parser.parse_args()
-    print("| Prompts | Step | Trained | `fit` | TRL | Ratio |\n" + "|---" * 6 + "|")
-    for job in (JOBS[row] for row in options.rows):
+    print("| Trained | `fit` | TRL | Ratio |\n|---|---|---|---|")
+    for lora in (False, True):
         with tempfile.TemporaryDirectory() as folder:
             file, steps = Path(folder, "prompts.jsonl"), options.steps + 1
-            file.write_text("".join(f"{json.dumps(e)}\n" for e in records(job, options.cruxeval, job.prompts * steps)))
-            (own, count), (other, their_count) = ours(job, file, steps), peer(job, file, steps)
+            write_prompts(file, options.cruxeval, PROMPTS * steps)
+            (own, count), (other, their_count) = ours(lora, file, steps), peer(lora, file, steps)
         if count != their_count:
             raise SystemExit(f"We train {count} parameters, and TRL {their_count}.")
-        what = f"{job.prompts} × {job.samples} × {job.tokens} | {'LoRA' if job.lora else 'Every weight'}"
         times = f"{spread(own, '.1f')} | {spread(other, '.1f')} | {other.mean() / own.mean():.1f}"
-        print(f"| {job.name} | {what} | {times} |", flush=True)
+        print(f"| {'LoRA' if lora else 'Every weight'} | {times} |", flush=True)
 
 
 if __name__ == "__main__":
