@@ -73,6 +73,7 @@ def train(request):
 
 
 def test_a_run_is_shown_measured_tracked_and_saved_on_a_signal(train, capfd, monkeypatch):
+    monkeypatch.setattr("selftaught.callbacks.progress._REFRESH_SECONDS", -1)  # two steps may be over within one
     monkeypatch.setattr(console, "_LINE_INTERVAL", 0)
     with pytest.raises(SystemExit, match="143"):
         train(lambda module: signal.raise_signal(signal.SIGTERM))
