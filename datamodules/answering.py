@@ -11,7 +11,7 @@ import torch
 from selftaught.datamodules.experience import Experience
 from selftaught.errors import UserError, require_at_least, require_fraction
 from selftaught.reasoning.policy import stalls
-from selftaught.reasoning.policy.advantages import Rewarded
+from selftaught.reasoning.policy.advantages import Rewarded, differ
 from selftaught.reasoning.policy.evaluating import Evaluating
 from selftaught.reasoning.policy.objective import AnswerBatch, Group
 from selftaught.reasoning.policy.protocols import Reasoner, Samples
@@ -119,7 +119,7 @@ class Answering(Experience):
         )
 
     def _train_on(self, rollout: list[Rewarded], drop_equal: bool = False) -> None:
-        kept = [each for each in rollout if not drop_equal or stalls.differ(each.rewards)]
+        kept = [each for each in rollout if not drop_equal or differ(each.rewards)]
         self._groups = self._model.estimate(kept, self.temperature, self.top_p)
         # A rollout that can teach nothing still takes an empty step, so that it is logged, saved and can be stopped.
         self._steps, self._served = max(1, math.ceil(len(self._groups) / self.batch_size)), 0

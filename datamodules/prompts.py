@@ -16,8 +16,7 @@ from selftaught.errors import UserError, listed, require_at_least
 from selftaught.files import class_paths
 from selftaught.files.outputs import output
 from selftaught.files.storage import replacing
-from selftaught.reasoning.policy import stalls
-from selftaught.reasoning.policy.advantages import Rewarded
+from selftaught.reasoning.policy.advantages import Rewarded, differ
 from selftaught.reasoning.policy.evaluating import Evaluating
 from selftaught.reasoning.policy.sharing import shared
 from selftaught.reasoning.prompts import results
@@ -257,7 +256,7 @@ class Prompts(Answering):
         pool, how = self._pool, Sampling(self.samples, self.max_new_tokens, self.temperature, self.top_p)
         answered: list[Answered] = []
         for attempt in range(1 + self.refills):
-            if not (lacking := self.rollout_size - sum(stalls.differ(each.scored.total) for each in answered)):
+            if not (lacking := self.rollout_size - sum(differ(each.scored.total) for each in answered)):
                 break
             if attempt == len(self._drawn):
                 choosing = self._rng("choice", self._rollouts, attempt)
@@ -282,7 +281,7 @@ class Prompts(Answering):
 
     def _record(self, answered: list[Answered]) -> None:
         figures = results.means(answered)
-        figures["equal_rewards"] = float(np.mean([not stalls.differ(each.scored.total) for each in answered]))
+        figures["equal_rewards"] = float(np.mean([not differ(each.scored.total) for each in answered]))
         self._statistics = {f"rollout/{name}": value for name, value in figures.items()}
         loop.measure(self.attached, self._statistics)
         self._answers = [

@@ -8,6 +8,7 @@ advantage are left out of a step, unless an entropy, KL or value term could lear
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -25,6 +26,7 @@ from selftaught.reasoning.policy.model import Lora, Scores
 from selftaught.reasoning.policy.objective import GAP, AnswerBatch, Group, Normalization, Objective, token_weights
 from selftaught.reasoning.policy.protocols import AnswerSource
 from selftaught.reasoning.policy.schedule import Schedule, Shape
+from selftaught.reasoning.policy.sharing import shared
 from selftaught.reasoning.policy.vllm import VLLM
 from selftaught.run import branches, loop
 from selftaught.strategies.base import in_step
@@ -287,13 +289,16 @@ class RLVR(CausalLearner):
         self, sequences: list[tuple[list[int], list[list[int]]]], temperature: float, top_p: float
     ) -> list[Scores]:
         """Each prompt's answers, on the CPU. The ranks share the work, and all get all."""
-        ranks, own = self.trainer.world_size, []
-        with self._scoring():
-            for each in sequences[self.global_rank :: ranks]:
-                log_probs, _, values = self.policy([each], temperature, top_p=top_p)
-                own.append(Scores(log_probs.cpu(), None, None if values is None else values.cpu()))
-        parts = loop.gather_objects(self.trainer, own)
-        return [parts[place % ranks][place // ranks] for place in range(len(sequences))]
+
+        def score(own: Sequence[tuple[list[int], list[list[int]]]]) -> list[Scores]:
+            with self._scoring():
+                passes = (self.policy([each], temperature, top_p=top_p) for each in own)
+                return [
+                    Scores(each.cpu(), None, None if values is None else values.cpu()) for each, _, values in passes
+                ]
+
+        gather = partial(loop.gather_objects, self.trainer)
+        return shared(score, sequences, self.global_rank, self.trainer.world_size, gather)
 
 
 def _require_among(choices: tuple[str, ...], name: str, value: str) -> None:

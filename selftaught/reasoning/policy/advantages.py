@@ -21,10 +21,14 @@ class Rewarded(NamedTuple):
         return np.repeat(np.asarray(values, float), [len(each.tokens) for each in self.completions])
 
 
+def differ(rewards: Sequence[float] | np.ndarray) -> bool:
+    return bool(np.ptp(rewards) > 1e-9)
+
+
 def _centred(values: Sequence[float] | np.ndarray) -> np.ndarray:
     """Exactly zero for equal values, whose rounding residue a small deviation would otherwise blow up."""
     values = np.asarray(values, float)
-    return values - values.mean() if np.ptp(values) > 1e-9 else np.zeros_like(values)
+    return values - values.mean() if differ(values) else np.zeros_like(values)
 
 
 def _whitened(parts: list[np.ndarray]) -> list[np.ndarray]:

@@ -4,13 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from selftaught.reasoning.policy.advantages import Rewarded
+from selftaught.reasoning.policy.advantages import Rewarded, differ
 
 _MOST = 0.9
-
-
-def differ(rewards: Sequence[float] | np.ndarray) -> bool:
-    return bool(np.ptp(rewards) > 1e-9)
 
 
 def can_teach(rollout: Sequence[Rewarded]) -> bool:
