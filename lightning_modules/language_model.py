@@ -131,7 +131,8 @@ class LanguageModel(Learner):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def on_validation_epoch_start(self) -> None:
-        self.held_out = HeldOutLoss(self.source.topic_names, self.tokenizer.byte_lengths).to(self.device)
+        others = getattr(self.source, "other_names", ())
+        self.held_out = HeldOutLoss(self.source.topic_names, self.tokenizer.byte_lengths, others).to(self.device)
 
     def validation_step(self, batch: TextBatch, batch_idx: int) -> None:
         self.held_out.update(self._row_sums(batch), batch)

@@ -1,7 +1,7 @@
 """What passes between the language module and its DataModule, and the two protocols through which they meet."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ class TextBatch(NamedTuple):
     targets: torch.Tensor
     """[rows, context]. Only the last held-out window of a topic has `IGNORED` positions."""
     topics: torch.Tensor
-    """[rows]; -1 for a replayed row."""
+    """[rows]; -1 for a replayed row. In validation and test, the numbers after the topics' are of `other_names`."""
 
 
 class TextSource(Protocol):
@@ -56,10 +56,17 @@ class HeldOutBatches:
     def __init__(
         self, streams: Sequence[Stream], context: int, limit: int | None, rows: int, rank: int, ranks: int
     ) -> None:
-        self._streams = streams
+        self._streams = list(streams)
         self._starts = [stream.window_starts(context, limit) for stream in streams]
         self._firsts = np.cumsum([0, *map(len, self._starts)])
         self._context, self._rows, self._rank, self._ranks = context, rows, rank, ranks
+
+    def followed_by(self, streams: Sequence[Stream]) -> Self:
+        """With the whole of `streams`, whose rows' topics are numbered on from the others'."""
+        self._streams += streams
+        self._starts += [stream.window_starts(self._context, None) for stream in streams]
+        self._firsts = np.cumsum([0, *map(len, self._starts)])
+        return self
 
     def __len__(self) -> int:
         return -(-int(self._firsts[-1]) // (self._rows * self._ranks))

@@ -3,18 +3,21 @@
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from selftaught.errors import UserError, explained
 from selftaught.files.locks import Lock
 from selftaught.files.storage import cache_root, write_atomically
-from selftaught.language.documents import read_pieces
+from selftaught.language.documents import USUAL_FIELDS, Fields, read_pieces
 from selftaught.language.holdout import Holdout
 from selftaught.language.library import Topic, find_library
-from selftaught.language.streams import Streams, split_streams
+from selftaught.language.streams import Stream, Streams, split_streams
 from selftaught.language.survey import Shard, Survey, cached_survey, digest, survey
 from selftaught.language.token_cache import TokenCache
 from selftaught.language.tokenizer import Tokenizer, saved_tokenizer
@@ -42,11 +45,28 @@ class SurveyedTopic:
         return digest(self.level, [shard.digest for shard in self.shards])
 
 
+class Labeller(Protocol):
+    """Gives documents their topics, in place of any that the corpus has."""
+
+    identity: str
+    """Names what it does, for the cache."""
+
+    def __call__(self, texts: Sequence[str]) -> list[str]:
+        """The topic of each document, from its first piece."""
+
+
 class Corpus:
     """A library's usable topics. `notes` name each guessed encoding, and every line, file and topic passed over."""
 
-    def __init__(self, path: str | Path, holdout: Holdout, cache: Path | None = None) -> None:
-        library = find_library(path)
+    def __init__(
+        self,
+        path: str | Path,
+        holdout: Holdout,
+        cache: Path | None = None,
+        fields: Fields = USUAL_FIELDS,
+        labeller: Labeller | None = None,
+    ) -> None:
+        library = find_library(path, fields)
         self.root = library.root
         self.holdout = holdout
         self.cache = (cache or cache_root()) / _CACHE_FOLDER
@@ -108,14 +128,13 @@ class Corpus:
                 return tokenizer
         with self._working("Training a tokenizer", min(sum(sizes.values()), TOKENIZER_SAMPLE_BYTES)) as advance:
             if (tokenizer := saved_tokenizer(folder)) is None:
-                tokenizer = TRAINERS[kind](self._training_sample(advance), vocab_size)
+                tokenizer = TRAINERS[kind](self.sample(TOKENIZER_SAMPLE_BYTES, advance), vocab_size)
                 tokenizer.save(folder)
                 write_atomically(record, json.dumps({"folder": folder.name, "shards": list(sizes)}))
         return tokenizer
 
-    def _training_sample(self, advance: Callable[[int], None]) -> Iterator[str]:
+    def sample(self, room: int, advance: Callable[[int], None] = lambda size: None) -> Iterator[str]:
         """The opening of each file's training text. Topics share the sample equally, as far as they can fill it."""
-        room = TOKENIZER_SAMPLE_BYTES
         sized = sorted(((sum(s.bytes for s in t.shards), t) for t in self.topics), key=lambda pair: pair[0])
         for number, (size, topic) in enumerate(sized):
             share = min(size, room // (len(sized) - number))
@@ -143,3 +162,28 @@ class Corpus:
             with self._working("Tokenising", size) as advance:
                 cache.fill([file for topic in self.topics for file in topic.surveys], advance)
         return [split_streams(cache, topic.shards, self.holdout.cuts(topic.shards)) for topic in self.topics]
+
+    def share_trained_on(self, other: "Corpus") -> float:
+        """The share of a much smaller corpus's bytes whose documents are training text here."""
+        pieces = np.concatenate([shard.pieces() for topic in other.topics for shard in topic.shards])
+        seen = np.zeros(len(pieces), bool)
+        for topic in self.topics:
+            for shard, cuts in zip(topic.shards, self.holdout.cuts(topic.shards), strict=True):
+                seen |= np.isin(pieces["key"], shard.pieces()["key"][cuts[:, 0] > 0])
+        return float(pieces["bytes"][seen].sum() / pieces["bytes"].sum())
+
+
+class Whole(NamedTuple):
+    corpus: Corpus
+    stream: Stream
+    fingerprint: str
+    """Of its text, wherever that lies."""
+
+
+def whole(path: str | Path, tokenizer: Tokenizer, fields: Fields) -> Whole:
+    """All of a corpus as one stream, to score or to aim at."""
+    corpus = Corpus(path, Holdout(0, 0), fields=fields)
+    corpus.streams(tokenizer)
+    shards = [shard for topic in corpus.topics for shard in topic.shards]
+    stream = split_streams(TokenCache(corpus.cache, tokenizer), shards, corpus.holdout.cuts(shards)).train
+    return Whole(corpus, stream, digest([shard.digest for shard in shards]))

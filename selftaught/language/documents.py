@@ -5,6 +5,7 @@ JSON is reported and never becomes text, and it does not cost the file its other
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,23 @@ class Piece(NamedTuple):
     text: str
     first: bool
     last: bool
+    topic: str | None = None
+    """Where the record names one."""
+    split: str | None = None
+    """Where the record names one: train, validation or test."""
+
+
+@dataclass(frozen=True)
+class Fields:
+    """Where each record has its text and its topic."""
+
+    text: str | None = None
+    topic: str | None = None
+    optional: bool = False
+    """Whether a file that lacks `text` is read by the usual rules, as a target or an evaluation corpus is."""
+
+
+USUAL_FIELDS = Fields()
 
 
 def file_format(path: Path) -> str:
@@ -30,7 +48,10 @@ def file_format(path: Path) -> str:
 
 
 def read_pieces(
-    path: Path, report: Report = lambda broken: None, notice: Notice = lambda note: None
+    path: Path,
+    report: Report = lambda broken: None,
+    notice: Notice = lambda note: None,
+    fields: Fields = USUAL_FIELDS,
 ) -> Iterator[Piece]:
     if file_format(path) == "text":
         yield from _pieces(_text_blocks(path, report, notice))

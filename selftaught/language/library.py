@@ -10,6 +10,7 @@ from typing import Any
 
 from selftaught.errors import UserError, explained
 from selftaught.files.records import read_json
+from selftaught.language.documents import USUAL_FIELDS, Fields
 from selftaught.machine.console import printable
 from selftaught.sampling.base import MAX_LEVEL
 
@@ -36,9 +37,11 @@ class Library:
     root: Path
     topics: list[Topic]
     notes: list[str] = field(default_factory=list)
+    splits: dict[Path, str] = field(default_factory=dict)
+    """Train, validation or test, for the files of a corpus that has splits of its own."""
 
 
-def find_library(corpus: str | Path) -> Library:
+def find_library(corpus: str | Path, fields: Fields = USUAL_FIELDS) -> Library:
     library = _standard_library() if corpus == STANDARD_LIBRARY else _library_at(Path(corpus).expanduser().absolute())
     if len(library.topics) > TOPIC_LIMIT:
         raise UserError(

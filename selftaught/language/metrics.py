@@ -19,12 +19,13 @@ class HeldOutLoss(Metric):
     failures: torch.Tensor
     byte_lengths: torch.Tensor
 
-    def __init__(self, topics: Sequence[str], byte_lengths: np.ndarray) -> None:
+    def __init__(self, topics: Sequence[str], byte_lengths: np.ndarray, others: Sequence[str] = ()) -> None:
+        """`others` are numbered after the topics, and count in no figure but their own."""
         super().__init__()
-        self.topics = list(topics)
+        self.topics, self.others = list(topics), list(others)
         self.register_buffer("byte_lengths", torch.as_tensor(byte_lengths), persistent=False)
         for name in ("nats", "tokens", "bytes", "failures"):
-            self.add_state(name, torch.zeros(len(topics), dtype=torch.int64), dist_reduce_fx="sum")
+            self.add_state(name, torch.zeros(len(topics) + len(others), dtype=torch.int64), dist_reduce_fx="sum")
 
     def update(self, row_sums: torch.Tensor, batch: TextBatch) -> None:
         scored, finite = batch.targets != IGNORED, row_sums.isfinite()
@@ -35,12 +36,15 @@ class HeldOutLoss(Metric):
 
     def compute(self) -> dict[str, torch.Tensor]:
         nats = np.where(self.failures.cpu().numpy() > 0, np.nan, self.nats.cpu().numpy() / _UNITS_PER_NAT)
-        tokens = self.tokens.tolist()
+        tokens, own = self.tokens.tolist(), len(self.topics)
         topics = {f"loss/{name}": nats[i] / tokens[i] for i, name in enumerate(self.topics) if tokens[i]}
-        results = {
-            "loss": nats.sum() / sum(tokens),
-            "bits_per_byte": nats.sum() / math.log(2) / max(1, int(self.bytes.sum())),
-            "topic_mean_loss": np.mean(list(topics.values())),
-            "tokens": sum(tokens),
-        }
-        return {name: torch.tensor(float(value), device=self.device) for name, value in (results | topics).items()}
+        results = {name: nats[i] / tokens[i] for i, name in enumerate(self.others, own) if tokens[i]}
+        if topics:
+            results |= {
+                "loss": nats[:own].sum() / sum(tokens[:own]),
+                "bits_per_byte": nats[:own].sum() / math.log(2) / max(1, int(self.bytes[:own].sum())),
+                "topic_mean_loss": np.mean(list(topics.values())),
+                "tokens": sum(tokens[:own]),
+                **topics,
+            }
+        return {name: torch.tensor(float(value), device=self.device) for name, value in results.items()}

@@ -66,7 +66,7 @@ def group_shards(pieces: Iterable[Piece], characters: int | None = None) -> Iter
 
 def shard_digest(pieces: list[Piece]) -> str:
     running = hashlib.blake2b(digest_size=16)
-    for text, first, last in pieces:
+    for text, first, last, *_ in pieces:
         running.update(f"{len(text)}:{first:d}{last:d}{text}".encode())
     return running.hexdigest()
 

@@ -78,8 +78,9 @@ class TokenCache:
         with replacing(self._path(shard), durable=False) as temporary, temporary.open("wb") as file:
             file.seek(shard.count * _COUNT.itemsize)
             for batch in group_shards(pieces, _BATCH_CHARACTERS):
-                for piece, ids in zip(batch, self.tokenizer.encode_batch([each.text for each in batch]), strict=True):
-                    tokens = np.array(start * piece.first + ids + end * piece.last, self.dtype)
+                flat, sizes = self.tokenizer.encode_flat([each.text for each in batch])
+                for piece, ids in zip(batch, np.split(flat, sizes.cumsum()[:-1]), strict=True):
+                    tokens = np.concatenate([start * piece.first, ids, end * piece.last]).astype(self.dtype)
                     counts.append(len(tokens))
                     file.write(tokens.tobytes())
             file.seek(0)

@@ -1,6 +1,7 @@
 """One interface over SentencePiece models and `tokenizer.json` files. A tokenizer is its files, and travels as them."""
 
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -43,6 +44,11 @@ class Tokenizer(ABC):
     @abstractmethod
     def token_text(self, index: int) -> str:
         """What one token adds to a text, its leading space included."""
+
+    def encode_flat(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens of `encode_batch` end to end, and how many each text has."""
+        encoded = self.encode_batch(texts)
+        return np.fromiter(itertools.chain.from_iterable(encoded), np.uint32), np.array([*map(len, encoded)], np.int64)
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -178,6 +184,12 @@ def hugging_face_tokenizer(name: str, **options: Any) -> Tokenizer:
 
 def _read_files(folder: Path) -> dict[str, bytes]:
     return {path.name: path.read_bytes() for path in sorted(folder.iterdir()) if path.is_file() and path.name[0] != "."}
+
+
+def losses(tokenizer: Tokenizer, texts: Sequence[str]) -> list[str]:
+    """Notes on what the tokenizer drops or changes of these texts."""
+    changed = sum(tokenizer.decode(ids) != text for text, ids in zip(texts, tokenizer.encode_batch(texts), strict=True))
+    return [f"The tokenizer changes {changed} of {len(texts)} sampled documents."] if changed else []
 
 
 def require_same_tokenizer(chosen: Tokenizer, expected: Tokenizer, owner: str) -> None:

@@ -43,8 +43,15 @@ def make_paths_absolute(section: Layer, keys: tuple[str, ...]) -> None:
         for parent in parents:
             holder = inner if isinstance(inner := holder.get("init_args", {}).get(parent), dict) else {}
         holder = holder.get("init_args", {})
-        if isinstance(holder.get(name), str) and os.path.exists(path := os.path.expanduser(holder[name])):
-            holder[name] = os.path.abspath(path)
+        if isinstance(named := holder.get(name), dict) and "class_path" not in named:
+            holder[name] = {key: _absolute(path) for key, path in named.items()}
+        elif name in holder:
+            holder[name] = _absolute(named)
+
+
+def _absolute(value: Any) -> Any:
+    exists = isinstance(value, str) and os.path.exists(path := os.path.expanduser(value))
+    return os.path.abspath(path) if exists else value
 
 
 def parts_of(trainer: Trainer) -> dict[str, Any]:

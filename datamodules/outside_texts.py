@@ -1,0 +1,75 @@
+"""The texts that a language run scores or aims at, and never trains on: its `eval_corpora` and its `target`."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+
+from selftaught.datamodules.texts import Texts
+from selftaught.errors import UserError
+from selftaught.language.corpus import whole
+from selftaught.language.streams import Stream
+from selftaught.machine.console import printable
+from selftaught.sampling import Sampler
+
+_TARGET = "target"
+_NOTES_SHOWN = 5
+
+log = logging.getLogger(__name__)
+
+
+class OutsideTexts:
+    def __init__(self, target: str | None, eval_corpora: Mapping[str, str] | None) -> None:
+        if not isinstance(eval_corpora, Mapping | None):
+            raise UserError(f"eval_corpora is {eval_corpora!r}; give it as {{name: path}}.")
+        self._paths = {f"eval/{name}": path for name, path in (eval_corpora or {}).items()}
+        if target is not None:
+            self._paths[_TARGET] = target
+        for name, path in self._paths.items():
+            if isinstance(path, str | os.PathLike | None) and not str(path or ""):
+                raise UserError(f"{_setting(name)} is empty. Give a folder or a file.")
+        self.streams: dict[str, Stream] = {}
+        """By the name of their metric."""
+        self._digests: dict[str, str] = {}
+
+    def require_paired(self, sampler: Sampler) -> None:
+        pass
+
+    def aim(self, data: Texts, sampler: Sampler) -> None:
+        pass
+
+    def read(self, data: Texts, stage: str | None) -> None:
+        if stage == "predict":
+            return
+        fields = replace(data.fields, topic=None, optional=True)
+        for name, path in self._paths.items():
+            if name in self.streams:
+                continue
+            try:
+                text = whole(path, data.tokenizer, fields)
+            except UserError as error:
+                raise UserError(f"{_setting(name)}: {error}") from error
+            if len(text.stream) < 2:
+                raise UserError(f"{_setting(name)} has under two tokens, so it cannot be scored.")
+            share = data.surveyed.share_trained_on(text.corpus)
+            self.streams[name], self._digests[name] = text.stream, text.fingerprint
+            if data.attached.is_global_zero:
+                _report(_setting(name), len(text.stream), share, text.corpus.notes)
+
+    def digests(self, stage: str | None) -> dict[str, str]:
+        """Only the target decides what is trained on."""
+        return {name: digest for name, digest in self._digests.items() if stage != "fit" or name == _TARGET}
+
+
+def _setting(name: str) -> str:
+    return name if name == _TARGET else f"eval_corpora[{name.removeprefix('eval/')!r}]"
+
+
+def _report(setting: str, tokens: int, share: float, notes: list[str]) -> None:
+    log.info("%s: %s tokens.", printable(setting), f"{tokens:,}")
+    for note in notes[:_NOTES_SHOWN]:
+        log.warning("%s", printable(note))
+    if len(notes) > _NOTES_SHOWN:
+        log.warning("... and %d more.", len(notes) - _NOTES_SHOWN)
+    if share:
+        log.warning("%.3g%% of %s is also training text, so its score is too good.", 100 * share, printable(setting))
