@@ -8,12 +8,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 
 from selftaught.machine.hardware import cpu_info
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-_LARGE = 8192
-_IMAGES = 16  # on one thread, torch hands a 1×1 convolution to oneDNN only from this batch size
+_SMALL, _LARGE, _MUCH_WORK = 4096, 8192, 2**22
+"""oneDNN gains on a layer with so many weights, in training and in sampling, and from so many multiplications."""
 
 
 def keep_freed_memory() -> None:
@@ -29,15 +30,29 @@ MKL_IS_SLOW = _AMD and torch.backends.cpu.get_cpu_capability() == "AVX512" and t
 """On AMD processors with AVX-512, MKL multiplies matrices at half the speed of oneDNN."""
 
 
+def _is_plain(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Whether this is eager float32 on a CPU, outside `torch.func` and forward-mode differentiation."""
+    return (
+        not torch.compiler.is_compiling()
+        and x.is_cpu
+        and x.dtype == weight.dtype == torch.float32
+        and type(x) is torch.Tensor
+        and type(weight) in (torch.Tensor, nn.Parameter)
+        and not torch._C._are_functorch_transforms_active()
+        and forward_ad._current_level < 0
+        and not torch.jit.is_tracing()
+    )
+
+
+def _suits_onednn(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    return MKL_IS_SLOW and _is_plain(x, weight) and not torch.is_autocast_enabled("cpu")
+
+
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """`F.linear`, by way of oneDNN's convolution where that is faster."""
-    if not MKL_IS_SLOW or weight.numel() < _LARGE:
-        return F.linear(x, weight, bias)
-    rows = x.numel() // x.shape[-1]
-    if rows < 512 or rows % _IMAGES or not x.is_cpu or weight.dtype != torch.float32:
-        return F.linear(x, weight, bias)
-    images = x.reshape(_IMAGES, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
-    return F.conv2d(images, weight[:, :, None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+    """`F.linear`, by way of oneDNN where that is faster."""
+    if _suits_onednn(x, weight) and weight.numel() >= _SMALL and x.numel() * len(weight) >= _MUCH_WORK:
+        return _onednn_linear(x, weight, bias)
+    return F.linear(x, weight, bias)
 
 
 class Linear(nn.Linear):
@@ -48,6 +63,11 @@ class Linear(nn.Linear):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return linear(x, self.weight, self.bias)
+
+
+def _onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    product = _Product.apply(x, weight) if torch.is_grad_enabled() else _product(x, weight)
+    return product if bias is None else product + bias
 
 
 def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -64,20 +84,52 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, slope: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         x, weight = context.saved_tensors
-        of_x = _product(slope, weight.T) if context.needs_input_grad[0] else None
+        multiply = _onednn_linear if _is_plain(slope, weight) else F.linear
+        of_x = multiply(slope, weight.T) if context.needs_input_grad[0] else None
         if x is None:
             return of_x, None
-        return of_x, _product(slope.reshape(-1, len(weight)).T, x.reshape(-1, x.shape[-1]).contiguous().T)
+        slope, x = (each.reshape(-1, each.shape[-1]).contiguous() for each in (slope, x))
+        # The left factor is copied to transpose it, so it is the narrower one.
+        return of_x, multiply(x.T, slope.T).T if x.shape[1] < slope.shape[1] else multiply(slope.T, x.T)
+
+
+class RMSNorm(nn.RMSNorm):
+    """Over the last dimension. On a CPU torch has no kernel for it, and passes over the input some twenty times."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__(width, eps)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return _Normalise.apply(x, self.weight, self.eps) if _is_plain(x, self.weight) else super().forward(x)
+
+
+class _Normalise(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(gain)).add_(eps).rsqrt_()
+        context.save_for_backward(x, gain, scale)
+        context.eps = eps
+        return (x * scale).mul_(gain)
+
+    @staticmethod
+    def backward(context: Any, slope: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+        x, gain, scale = context.saved_tensors
+        if torch.is_grad_enabled() or not _is_plain(slope, gain):  # as when this is differentiated in turn
+            _, pull_back = torch.func.vjp(lambda x, gain: F.rms_norm(x, gain.shape, gain, context.eps), x, gain)
+            return *pull_back(slope), None
+        # LayerNorm's kernel, told that the mean is zero, is right but for the part that it takes off for centring.
+        of_x, of_gain, _ = torch.ops.aten.native_layer_norm_backward.default(
+            slope, x, gain.shape, torch.zeros_like(scale), scale, gain, None, (True, True, False)
+        )
+        return of_x.add_((slope @ gain)[..., None].mul_(scale), alpha=1 / len(gain)), of_gain, None
 
 
 class _SamplingLinear(nn.Linear):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        plain = x.is_cpu and x.dtype == self.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if MKL_IS_SLOW and plain and x.numel() and self.weight.numel() >= _LARGE and not torch.compiler.is_compiling():
-            product = _Product.apply(x, self.weight) if torch.is_grad_enabled() else _product(x, self.weight)
-            return product if self.bias is None else product + self.bias
+        if _suits_onednn(x, self.weight) and x.numel() and self.weight.numel() >= _LARGE:
+            return _onednn_linear(x, self.weight, self.bias)
         if torch.is_grad_enabled() or not x.is_cpu or self.bias is not None or x.numel() > 256 * self.in_features:
-            return linear(x, self.weight, self.bias)
+            return F.linear(x, self.weight, self.bias)
         # For the few rows of a sampling step, MKL is up to twice as fast with the weights on the left.
         return (self.weight @ x.reshape(-1, self.in_features).T).T.contiguous().view(*x.shape[:-1], -1)
 

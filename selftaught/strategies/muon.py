@@ -4,8 +4,9 @@
 AdamW's size (Liu et al., arXiv 2502.16982), so one learning rate and one weight decay serve both.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -50,31 +51,34 @@ class Muon(torch.optim.AdamW):
         return loss
 
     def _step_matrices(self, group: dict[str, Any]) -> None:
-        momentum = group["betas"][0]
-        by_shape: dict[torch.Size, list[Any]] = defaultdict(list)
-        for weight in group["params"]:
-            if weight.grad is not None:
-                state = self.state[weight]
-                if not state:  # AdamW expects every parameter's state to have a step
-                    state.update(step=torch.tensor(0.0), momentum=torch.zeros_like(weight))
-                state["step"] += 1
-                state["momentum"].lerp_(weight.grad, 1 - momentum)
-                if self.pieces is None:
-                    by_shape[weight.shape].append(weight)
-                    continue
-                direction = weight.grad.lerp(state["momentum"], momentum)
-                for piece in (each for each in self.pieces if each.holder is weight):
-                    update = orthogonalise(piece.gather(direction)[None])
-                    _apply(piece.within(weight), piece.cut_from(update), piece.shape, group)
+        weights, momentum = [each for each in group["params"] if each.grad is not None], group["betas"][0]
+        by_shape: dict[tuple[int, ...], list[Any]] = defaultdict(list)
+        for weight in weights:
+            state = self.state[weight]
+            if not state:  # AdamW expects every parameter's state to have a step
+                state.update(step=torch.tensor(0.0), momentum=torch.zeros_like(weight))
+            state["step"] += 1
+            state["momentum"].lerp_(weight.grad, 1 - momentum)
+            if self.pieces is None:
+                by_shape[tuple(sorted(weight.shape))].append(weight)
+                continue
+            direction = weight.grad.lerp(state["momentum"], momentum)
+            for piece in (each for each in self.pieces if each.holder is weight):
+                update = orthogonalise(piece.gather(direction)[None])
+                _apply(piece.within(weight), piece.cut_from(update), piece.shape, group)
         for shape, weights in by_shape.items():
             # Small matrices go faster in a batch; large ones would only take more memory.
-            size = max(1, 2**22 // shape.numel())
+            size = max(1, 2**22 // math.prod(shape))
             for batch in (weights[start : start + size] for start in range(0, len(weights), size)):
-                directions = [weight.grad.lerp(self.state[weight]["momentum"], momentum) for weight in batch]
+                directions = [_wide(weight.grad.lerp(self.state[weight]["momentum"], momentum)) for weight in batch]
                 for weight, update in zip(batch, orthogonalise(torch.stack(directions)), strict=True):
-                    _apply(weight, update, shape, group)
+                    _apply(_wide(weight), update, shape, group)
 
 
-def _apply(weight: torch.Tensor, update: torch.Tensor, shape: torch.Size, group: dict[str, Any]) -> None:
+def _wide(matrix: torch.Tensor) -> torch.Tensor:
+    return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+
+
+def _apply(weight: torch.Tensor, update: torch.Tensor, shape: Sequence[int], group: dict[str, Any]) -> None:
     weight.mul_(1 - group["lr"] * group["weight_decay"])
     weight.add_(update, alpha=-group["lr"] * 0.2 * max(shape) ** 0.5)

@@ -15,7 +15,7 @@ from selftaught.errors import require_at_least, require_fraction
 from selftaught.language.networks.attention import ROTARY_BASE, KeyValues, attend, require_heads, rotary_angles
 from selftaught.language.networks.base import Architecture, Network, Output, require_vocab_size
 from selftaught.language.tokenizer import Tokenizer
-from selftaught.machine.cpu import Linear, linear
+from selftaught.machine.cpu import Linear, RMSNorm, linear
 
 _EPSILON = 1e-6
 _QWEN3_NAMES = {
@@ -77,14 +77,14 @@ class Block(nn.Module):
         width, hidden = settings.width, settings.hidden or 2 * settings.width
         self.head_width = width // settings.heads
         kv_width = self.head_width * (settings.kv_heads or settings.heads)
-        self.attention_norm = nn.RMSNorm(width, _EPSILON)
+        self.attention_norm = RMSNorm(width, _EPSILON)
         self.query = Linear(width, width)
         self.key = Linear(width, kv_width)
         self.value = Linear(width, kv_width)
-        self.query_norm = nn.RMSNorm(self.head_width, _EPSILON)
-        self.key_norm = nn.RMSNorm(self.head_width, _EPSILON)
+        self.query_norm = RMSNorm(self.head_width, _EPSILON)
+        self.key_norm = RMSNorm(self.head_width, _EPSILON)
         self.output = Linear(width, width)
-        self.mlp_norm = nn.RMSNorm(width, _EPSILON)
+        self.mlp_norm = RMSNorm(width, _EPSILON)
         self.gate = Linear(width, hidden)
         self.up = Linear(width, hidden)
         self.down = Linear(hidden, width)
@@ -99,13 +99,19 @@ class Block(nn.Module):
             layer(normed).unflatten(-1, (-1, self.head_width)) for layer in (self.query, self.key, self.value)
         )
         queries, keys = (
-            (heads * cos + heads.roll(self.head_width // 2, -1) * sin).to(values.dtype)
+            _rotate(heads, cos, sin).to(values.dtype)
             for heads in (self.query_norm(queries.to(x.dtype)), self.key_norm(keys.to(x.dtype)))
         )
         mixed = attend(queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2), cache, 0.0)
         x = x + self.dropout(self.output(mixed))
         normed = self.mlp_norm(x)
         return x + self.dropout(self.down(F.silu(self.gate(normed)) * self.up(normed)))
+
+
+def _rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    """[rows, length, heads, head_width], by tables that may be for more heads."""
+    count, width = heads.shape[2:]
+    return heads * cos[:, :count] + heads.roll(width // 2, -1) * sin[:, :count]
 
 
 class DecoderNetwork(Network):
@@ -115,7 +121,7 @@ class DecoderNetwork(Network):
         self.context = context
         self.embedding = nn.Embedding(vocab_size, settings.width)
         self.layers = nn.ModuleList(Block(settings) for _ in range(settings.layers))
-        self.norm = nn.RMSNorm(settings.width, _EPSILON)
+        self.norm = RMSNorm(settings.width, _EPSILON)
         nn.init.normal_(self.embedding.weight, std=0.02)
 
     def new_cache(self) -> list[KeyValues]:
@@ -123,8 +129,10 @@ class DecoderNetwork(Network):
 
     def forward(self, tokens: torch.Tensor, cache: list[KeyValues] | None = None) -> Output:
         start = cache[0].length if cache else 0
-        angles = rotary_angles(start, tokens.shape[1], self.settings.width // self.settings.heads, tokens.device)
-        cos, sin = angles.cos().repeat(1, 2)[:, None], torch.cat([-angles.sin(), angles.sin()], dim=-1)[:, None]
+        heads = self.settings.heads
+        angles = rotary_angles(start, tokens.shape[1], self.settings.width // heads, tokens.device)[:, None]
+        # A copy for each head, because a CPU is five times slower to broadcast over so short a row.
+        cos, sin = angles.cos().repeat(1, heads, 2), torch.cat([-angles.sin(), angles.sin()], -1).repeat(1, heads, 1)
         x = self.embedding(tokens)
         for index, layer in enumerate(self.layers):
             if self.settings.gradient_checkpointing and self.training and cache is None:
