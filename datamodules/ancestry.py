@@ -1,7 +1,7 @@
 """Tells a language run that its held-out text was trained on by a run that it comes from."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,8 @@ import torch
 
 from selftaught.errors import listed
 from selftaught.language import lineage
-from selftaught.language.corpus import SurveyedTopic
 from selftaught.language.holdout import Holdout
+from selftaught.language.ledger import SurveyedTopic
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +27,11 @@ class Ancestry:
             self._own = lineage.sketch_of(self._topics, self._holdout)
         return {"trained_text": torch.from_numpy(self._own), "earlier_text": torch.from_numpy(self._earlier)}
 
-    def load(self, state: dict[str, Any]) -> None:
-        """From a `Curriculum`'s shared state: this run's own, or its parent's."""
+    def load(self, state: dict[str, Any], as_seen: Callable[[Holdout], Sequence[SurveyedTopic]]) -> None:
+        """From a `Curriculum`'s shared state: this run's own, or its parent's.
+
+        `as_seen` gives today's topics in the order of that run's.
+        """
         self._earlier = state["earlier_text"].cpu().numpy().copy() if "earlier_text" in state else lineage.EMPTY
         holdout, fingerprints = Holdout(*state["holdout"]), set(state["library"].values())
         if holdout == self._holdout and fingerprints == {topic.fingerprint for topic in self._topics}:
@@ -36,7 +39,7 @@ class Ancestry:
         if "trained_text" in state:
             trained = state["trained_text"].cpu().numpy()
         else:  # only the topics that are still here can say what it trained on
-            kept = [topic for topic in self._topics if topic.fingerprint in fingerprints]
+            kept = [topic for topic in as_seen(holdout) if topic.fingerprint in fingerprints]
             known = {topic.fingerprint for topic in kept}
             self._untraced = [name for name, each in state["library"].items() if each not in known]
             trained = lineage.sketch_of(kept, holdout)

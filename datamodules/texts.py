@@ -8,16 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from selftaught.datamodules.ancestry import Ancestry
-from selftaught.datamodules.experience import Experience
+from selftaught.datamodules.experience import CHECKPOINT_KEY, Experience
 from selftaught.errors import UserError, listed, require_at_least
 from selftaught.files.aside import set_aside
 from selftaught.files.storage import write_atomically
+from selftaught.language import contents
 from selftaught.language.batches import Reader
 from selftaught.language.clusters import clusters_of
 from selftaught.language.corpus import Corpus
 from selftaught.language.documents import Fields
+from selftaught.language.file_order import FILE_ORDER
 from selftaught.language.holdout import Holdout
+from selftaught.language.ledger import Arrangement, SurveyedTopic
 from selftaught.language.streams import Streams
+from selftaught.language.token_arrays import character_tokenizer, tokenizer_beside
 from selftaught.language.tokenizer import (
     Tokenizer,
     load_tokenizer,
@@ -30,13 +34,13 @@ from selftaught.machine.console import printable
 from selftaught.run import checkpoints
 from selftaught.sampling.base import Topic
 
-_NOTES_SHOWN = 20
+_NOTES_SHOWN, _TOPICS_SHOWN = 20, 50
 
 log = logging.getLogger(__name__)
 
 
 class Texts(Experience):
-    RUN_FILES = ("tokenizer", "skipped.txt")
+    RUN_FILES = ("tokenizer", "skipped.txt", "topics.txt")
     """What it writes in a run directory."""
 
     tokenizer: Tokenizer
@@ -76,38 +80,77 @@ class Texts(Experience):
     def prepare_data(self) -> None:
         """Read and tokenise whatever the cache lacks."""
         trainer = self.attached
-        resuming = self.has_checkpoint and not hasattr(self, "tokenizer")
-        if resuming and self.run_dir and (kept := _tokenizer_of(self.run_dir)):
-            self.tokenizer = kept
         if self.streams or (trainer.state.fn == "predict" and hasattr(self, "tokenizer")):
             return
+        stored = self._own_checkpoint()
+        if self.has_checkpoint and self.run_dir and not hasattr(self, "tokenizer"):
+            if kept := _tokenizer_of(stored, self.run_dir):
+                self.tokenizer = kept
+            if kept and trainer.state.fn == "predict":
+                return
         corpus = Corpus(self.corpus, self.holdout, fields=self.fields)
+        if self.clusters:  # whose topics owe nothing to the files', and neither should the tokenizer
+            corpus = corpus.arranged(Arrangement(pooled=True))
         if not hasattr(self, "tokenizer"):
             self.tokenizer = self._choose_tokenizer(corpus)
         if self.clusters:
-            labeller = clusters_of(corpus, self.clusters, self.run_dir, trainer.is_global_zero)
-            corpus = Corpus(self.corpus, self.holdout, fields=self.fields, labeller=labeller)
-        self.surveyed = corpus
-        topics, notes = [], list(corpus.notes)
-        for topic, streams in zip(corpus.topics, corpus.streams(self.tokenizer), strict=True):
-            if len(streams.train) < 2:
-                notes.append(f"topic {topic.name!r}: skipped, it has under two tokens to train on")
+            corpus = corpus.arranged(
+                Arrangement(clusters_of(corpus, self.clusters, self.run_dir, trainer.is_global_zero))
+            )
+        self._usual = corpus
+        self._adopt(self._as_begun(corpus, stored.get(CHECKPOINT_KEY, {}).get("shared", {})))
+        self._trace(self._starting_state())
+
+    def _own_checkpoint(self) -> dict[str, Any]:
+        for path in checkpoints.CheckpointFolder(self.run_dir).candidates() if self.run_dir else ():
+            with suppress(UserError):
+                return checkpoints.load(path)
+        return {}
+
+    def _as_begun(self, corpus: Corpus, state: dict[str, Any]) -> Corpus:
+        """A run that began in the order of its files keeps that order, for as long as they are its files."""
+        if "library" not in state or state.get("order") == "hash" or self.clusters or self.fields.topic:
+            return corpus
+        filed = corpus.arranged(FILE_ORDER)
+        same = [state["library"].get(topic.name) == topic.fingerprint for topic in filed.topics]
+        has_splits = any(split.bytes for topic in corpus.topics for split in topic.splits[1:])
+        if not any(same) or (has_splits and not all(same)):
+            return corpus
+        if has_splits:
+            filed.notes = [
+                *corpus.notes,
+                "This run began without the corpus's own splits, and goes on training on them.",
+            ]
+        return filed
+
+    def _adopt(self, corpus: Corpus) -> None:
+        packed, notes = corpus.packed(self.tokenizer), list(corpus.notes)
+        topics = []
+        for topic, streams in zip(corpus.topics, packed.streams, strict=True):
+            if reason := contents.why_unusable(streams):
+                notes.append(f"topic {topic.name!r}: skipped, {reason}")
             else:
                 topics.append((topic, streams))
         if not topics:
-            raise UserError(f"{corpus.root} holds too little text to train on.")
-        offered = [Topic(topic.name, topic.level, len(streams.train)) for topic, streams in topics]
-        self._begin(offered)
+            reasons = "".join(f"\n  {note}" for note in notes[-10:])
+            raise UserError(f"{corpus.root} holds too little text to train on.{reasons}")
+        self._begin([Topic(topic.name, topic.level, len(streams.train)) for topic, streams in topics])
+        self.surveyed = corpus
         self.streams = {topic.name: streams for topic, streams in topics}
         self._fingerprints = {topic.name: topic.fingerprint for topic, _ in topics}
         self._ancestry = Ancestry([topic for topic, _ in topics], self.holdout)
-        self._trace(self._starting_state())
-        if trainer.is_global_zero:
-            self._report(corpus.root, notes)
+        if self.attached.is_global_zero:
+            self._notes, self._contents = notes, contents.lines_of(corpus, packed, self.tokenizer)
+            self._report(packed.notes, contents.remarks([topic for topic, _ in topics]))
 
     def _trace(self, state: dict[str, Any]) -> None:
+        def as_seen(holdout: Holdout) -> list[SurveyedTopic]:
+            corpus = self.surveyed.arranged(Arrangement() if state.get("order") == "hash" else FILE_ORDER)
+            corpus.holdout = holdout
+            return corpus.topics
+
         if "library" in state:
-            self._ancestry.load(state)
+            self._ancestry.load(state, as_seen)
             if self.attached.is_global_zero:
                 self._ancestry.report()
 
@@ -117,34 +160,39 @@ class Texts(Experience):
         if own and self.tokenizer_name is None:
             return own
         name = self.tokenizer_name or "bpe"
-        if name in TRAINERS:
+        if name in TRAINERS and corpus.arrays:
+            chosen = tokenizer_beside(corpus.arrays[0].path, self.tokenizer_name)
+        elif name in TRAINERS:
             chosen = corpus.trained_tokenizer(name, self.vocab_size, self.retrain_tokenizer)
         else:
-            chosen = load_tokenizer(name)
+            chosen = character_tokenizer(Path(name).expanduser()) if name.endswith(".pkl") else load_tokenizer(name)
         if own:
             require_same_tokenizer(chosen, own, "the model")
         return chosen
 
-    def _report(self, root: Path, notes: list[str]) -> None:
-        for note in notes[:_NOTES_SHOWN]:
+    def _report(self, warnings: list[str], remarks: list[str]) -> None:
+        for note in self._notes[:_NOTES_SHOWN]:
             log.warning("%s", printable(note))
-        if len(notes) > _NOTES_SHOWN:
-            where = f" All are in {self.run_dir / 'skipped.txt'}." if self.run_dir else ""
-            log.warning("... and %d more.%s", len(notes) - _NOTES_SHOWN, where)
-        self._notes = notes
+        if len(self._notes) > _NOTES_SHOWN:
+            log.warning("... and %d more. A run lists all in its skipped.txt.", len(self._notes) - _NOTES_SHOWN)
         train, validation, test = (sum(map(len, part)) for part in zip(*self.streams.values(), strict=True))
         log.info(
-            "%s: %s",
-            printable(str(root)),
+            "%s: %s\n%s",
+            printable(str(self.surveyed.root)),
             f"{len(self.streams):,} topic{'s' * (len(self.streams) > 1)}; {train:,} training, {validation:,} "
             f"validation and {test:,} test tokens; a vocabulary of {self.tokenizer.vocab_size:,}.",
+            "\n".join([contents.table(self._contents, _TOPICS_SHOWN), *remarks]),
         )
+        for note in warnings[:_NOTES_SHOWN]:
+            log.warning("%s", printable(note))
+        self._notes += warnings
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
         self.prepare_data()
         if stage == "fit" and self.run_dir and self.attached.is_global_zero:
             self._save_tokenizer(self.run_dir / "tokenizer")
+            write_atomically(self.run_dir / "topics.txt", f"{contents.table(self._contents)}\n")
             if self._notes:
                 write_atomically(self.run_dir / "skipped.txt", "".join(f"{printable(note)}\n" for note in self._notes))
 
@@ -166,7 +214,13 @@ class Texts(Experience):
         return {f"topic {name}": fingerprint for name, fingerprint in self._fingerprints.items()}
 
     def shared_state(self) -> dict[str, Any]:
-        return {"library": self._fingerprints, "holdout": astuple(self.holdout), **self._ancestry.state()}
+        order = "hash" if self.surveyed.arrangement.by_hash else "file"
+        return {
+            "library": self._fingerprints,
+            "holdout": astuple(self.holdout),
+            "order": order,
+            **self._ancestry.state(),
+        }
 
     def _changed_inputs(self, state: dict[str, Any]) -> list[str]:
         return sorted({name for name, _ in state["library"].items() ^ self._fingerprints.items()})
@@ -174,6 +228,8 @@ class Texts(Experience):
     def check_shared_state(self, state: dict[str, Any]) -> None:
         if not self.streams or "library" not in state:
             return
+        if (begun := self._as_begun(self._usual, state)).arrangement != self.surveyed.arrangement:
+            self._adopt(begun)  # a script names its checkpoint only after the data is prepared
         known = state["library"].keys() & self.streams.keys()
         if known and tuple(state["holdout"]) != astuple(self.holdout) and self._branch is None:
             raise UserError(
@@ -187,9 +243,8 @@ class Texts(Experience):
         self._trace(state)
 
 
-def _tokenizer_of(run_dir: Path) -> Tokenizer | None:
+def _tokenizer_of(checkpoint: dict[str, Any], run_dir: Path) -> Tokenizer | None:
     """A run's own. A branch holds it in its checkpoint alone, and a user's module in the folder alone."""
-    for path in checkpoints.CheckpointFolder(run_dir).candidates():
-        with suppress(UserError, KeyError):
-            return tokenizer_from_files(checkpoints.load(path)["language"]["tokenizer"])
+    with suppress(UserError, KeyError):
+        return tokenizer_from_files(checkpoint["language"]["tokenizer"])
     return saved_tokenizer(run_dir / "tokenizer")

@@ -2,8 +2,10 @@
 
 import json
 import os
+import resource
 import threading
 import uuid
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +13,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from selftaught.files.locks import Lock
 from selftaught.language import survey
 from selftaught.language.batches import IGNORED, HeldOutBatches
 from selftaught.language.corpus import Corpus
 from selftaught.language.holdout import Holdout
 from selftaught.language.token_cache import TokenCache
 from selftaught.language.tokenizer_training import train_bpe, train_characters
+from selftaught.language.workshop import Workshop
 
 pytestmark = pytest.mark.quick
 HOLDOUT = Holdout(0.1, 0.1)
@@ -50,10 +52,9 @@ def tokenised(monkeypatch):
     monkeypatch.setattr(survey, "SHARD_CHARACTERS", 2000)
     done, original = [], TokenCache._tokenise
 
-    def counting(self, shard, pieces):
-        size = original(self, shard, pieces)
+    def counting(self, shard):
+        original(self, shard)
         done.append(shard.digest)
-        return size
 
     monkeypatch.setattr(TokenCache, "_tokenise", counting)
     return done
@@ -120,7 +121,7 @@ def test_a_new_or_changed_file_costs_only_itself(tokenised):
         tokenised.clear()
         corpus = Corpus("books", HOLDOUT)
         corpus.streams(corpus.trained_tokenizer("bpe", 300, **options))
-        return {topic.name: sum(shard.digest in tokenised for shard in topic.shards) for topic in corpus.topics}
+        return {each.topic: sum(shard.digest in tokenised for shard in each.survey.shards) for each in corpus.sources}
 
     write("books/a.jsonl", numbered(200))
     write("books/b.jsonl", numbered(20, "before"))
@@ -150,7 +151,7 @@ def test_a_guessed_encoding_is_noted_on_cached_runs_too(monkeypatch):
     text = "¿Dónde está el niño? Salió por la mañana.\n"
     Path("a.txt").write_bytes(text.encode("cp1252"))
     first = Corpus("a.txt", HOLDOUT)
-    assert first.topics[0].shards[0].bytes == len(text.encode())
+    assert first.topics[0].splits[0].bytes == len(text.encode())
     assert "read as Windows-1252" in first.notes[0]
     monkeypatch.setattr(survey, "read_pieces", None)
     assert Corpus("a.txt", HOLDOUT).notes == first.notes
@@ -158,7 +159,7 @@ def test_a_guessed_encoding_is_noted_on_cached_runs_too(monkeypatch):
 
 def test_a_process_waits_for_the_one_that_is_tokenising(tokenised):
     corpus = Corpus(write("a.jsonl", numbered(20)), HOLDOUT)
-    lock = Lock(corpus.cache / "locks" / survey.digest(str(corpus.root)))
+    lock = Workshop(corpus.root, corpus.cache).lock("tokenising", 0, 1)
     assert lock.acquire()
     waiting = threading.Thread(target=corpus.streams, args=[CHARACTERS])
     waiting.start()
@@ -172,6 +173,8 @@ def test_a_process_waits_for_the_one_that_is_tokenising(tokenised):
 
 def test_more_shards_than_open_files(monkeypatch):
     monkeypatch.setattr(survey, "SHARD_CHARACTERS", 1)
+    assert TokenCache.tokens.cache_parameters()["maxsize"] <= resource.getrlimit(resource.RLIMIT_NOFILE)[0] / 4
+    monkeypatch.setattr(TokenCache, "tokens", lru_cache(128)(TokenCache.tokens.__wrapped__))
     (streams,) = Corpus(write("a.jsonl", numbered(400)), HOLDOUT).streams(CHARACTERS)
     before = len(os.listdir("/dev/fd"))
     assert len(documents_of(streams.train)) > 256

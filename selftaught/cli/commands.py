@@ -20,7 +20,7 @@ from selftaught.cli.assembly import fitting_weights, hand_over_settings, parse, 
 from selftaught.cli.fit import fit
 from selftaught.cli.parser import Parsed
 from selftaught.errors import UserError
-from selftaught.files import hub
+from selftaught.files import hub, parts
 from selftaught.files.storage import cache_root
 from selftaught.machine.console import printable
 from selftaught.run import checkpoints, settings
@@ -42,13 +42,21 @@ class _Exporting(Parsed):
         )
 
 
+class _Preparing(Parsed):
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_arguments_to_parser(parser)
+        parser.add_argument(
+            "--part", help="Do one part of the work, such as 3/8. A task of a SLURM array knows its part without it."
+        )
+
+
 def run(command: str, arguments: list[str]) -> None:
     _quieten_lightning()
     sys.path.append(os.getcwd())  # for class paths into the user's own modules
     given, flags = _split(arguments)
     layers = [configs.read(configs.find(name)) for name in given.config]
     if any(flag in ("-h", "--help") or flag.partition("=")[0].endswith(".help") for flag in flags):
-        (_Exporting if command == "export" else Parsed)(command, layers, flags, Path())
+        {"export": _Exporting, "prepare": _Preparing}.get(command, Parsed)(command, layers, flags, Path())
     for name in ("run_dir", "ckpt_path", "branch_from", "skip_steps"):
         values = [vars(given)[name], *(layer.pop(name, None) for layer in reversed(layers))]
         vars(given)[name] = next((str(each) for each in values if each is not None), None)
@@ -58,6 +66,8 @@ def run(command: str, arguments: list[str]) -> None:
         raise UserError("--branch_from and --skip_steps cannot be empty.")
     if command not in ("fit", "prepare") and (given.branch_from or given.skip_steps):
         raise UserError(f"{command} takes neither --branch_from nor --skip_steps. They are fit's.")
+    if command != "prepare" and given.part is not None:
+        raise UserError(f"{command} takes no --part. It is prepare's.")
     try:
         {"fit": fit, "prepare": _fetch}.get(command, _evaluate)(command, given, layers, flags)
     except MisconfigurationException as error:
@@ -87,6 +97,7 @@ def _split(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--ckpt_path")
     parser.add_argument("--branch_from", "--branch-from")
     parser.add_argument("--skip_steps", "--skip-steps")
+    parser.add_argument("--part")
     try:
         given, flags = parser.parse_known_args(arguments)
     except argparse.ArgumentError as error:
@@ -103,7 +114,7 @@ def _saved_for_fetching(run_dir: Path, branch_from: str | None) -> configs.Layer
 
 def _fetch(command: str, given: argparse.Namespace, layers: list[configs.Layer], flags: list[str]) -> None:
     """It runs in one process on the CPU, whatever the job will have."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, parts.taking(parts.chosen(given.part)):
         run_dir = Path(given.run_dir or scratch).expanduser()
         if not any(map(stored.is_recipe, layers)) and (saved := _saved_for_fetching(run_dir, given.branch_from)):
             layers = stored.completed(saved, layers, flags)
@@ -111,7 +122,11 @@ def _fetch(command: str, given: argparse.Namespace, layers: list[configs.Layer],
         parsed = parse("fit", layers, [*flags, *(f"--trainer.{key}={value}" for key, value in here.items())], run_dir)
         if isinstance(parsed.model, Downloads):
             parsed.model.download()
-        prepare(parsed, "fit")
+        try:
+            prepare(parsed, "fit")
+        except parts.PartDone as done:
+            log.info("%s", done)
+            return
     log.info("Ready. Nodes that share this cache (%s) and Hugging Face's need no network.", cache_root())
 
 

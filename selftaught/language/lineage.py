@@ -8,24 +8,19 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from selftaught.language.corpus import SurveyedTopic
 from selftaught.language.holdout import Holdout
+from selftaught.language.ledger import SurveyedTopic, places_in_documents
 
 SKETCH_DOCUMENTS = 16_384
 EMPTY = np.empty((0, 2), np.int64)
 
 
 def _pieces(topic: SurveyedTopic, holdout: Holdout) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
-    """For each shard: its pieces' keys, their places in their documents, their training bytes and all their bytes."""
-    carried = 0
-    for shard, cuts in zip(topic.shards, holdout.cuts(topic.shards), strict=True):
-        pieces = shard.pieces()
-        sizes = pieces["bytes"].astype(np.int64)
-        starts = carried + np.cumsum(sizes) - sizes
-        places = starts - np.maximum.accumulate(np.where(pieces["first"], starts, 0))
-        carried = int(places[-1] + sizes[-1])
+    """For each chunk: its pieces' keys, their places in their documents, their training bytes and all their bytes."""
+    for rows, cuts in holdout.cuts(topic):
         # The key's leading bits decide what is held out, so they must not decide the sample too.
-        yield pieces["key"].byteswap().view(np.int64), places, cuts[:, 0], sizes
+        keys = rows["key"].byteswap().view(np.int64)
+        yield keys, places_in_documents(rows), cuts[:, 0], rows["bytes"].astype(np.int64)
 
 
 def joined(*sketches: np.ndarray) -> np.ndarray:

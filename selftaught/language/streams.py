@@ -1,7 +1,7 @@
 """A topic's training, validation or test tokens, read as one sequence although they lie in many shards."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -22,13 +22,13 @@ def _shuffle(windows: int, key: tuple[int, ...]) -> tuple[float, int]:
 
 
 class Stream:
-    """Documents packed end to end. `spans` is [n, 3]: a shard's number, a first token and a length."""
+    """Documents packed end to end. `spans` is [n, 3]: a shard, a first token in it, and an end in the stream."""
 
     def __init__(self, cache: TokenCache, shards: Sequence[Shard], spans: np.ndarray) -> None:
         self._cache = cache
         self._shards = shards
         self._spans = spans
-        self._ends = np.cumsum(spans[:, 2], dtype=np.int64)
+        self._ends = spans[:, 2]
 
     def __len__(self) -> int:
         return int(self._ends[-1]) if len(self._ends) else 0
@@ -40,10 +40,9 @@ class Stream:
         while filled < length:
             position = (start + filled) % len(self)
             span = self._ends.searchsorted(position, side="right")
-            shard, first, size = self._spans[span].tolist()
-            left = int(self._ends[span]) - position
-            taken = min(left, length - filled)
-            first += size - left
+            shard, first, end = self._spans[span].tolist()
+            taken = min(end - position, length - filled)
+            first += position - (int(self._ends[span - 1]) if span else 0)
             window[filled : filled + taken] = self._cache.tokens(self._shards[shard])[first : first + taken]
             filled += taken
         return window
@@ -66,29 +65,3 @@ class Streams(NamedTuple):
     train: Stream
     validation: Stream
     test: Stream
-
-
-def split_streams(cache: TokenCache, shards: Sequence[Shard], cuts: Iterable[np.ndarray]) -> Streams:
-    """Turn `Holdout.cuts`, which are in bytes, into runs of tokens."""
-    parts: list[list[np.ndarray]] = [[], [], []]
-    for number, (shard, byte_cuts) in enumerate(zip(shards, cuts, strict=True)):
-        counts, sizes = cache.counts(shard), shard.pieces()["bytes"][:, None]
-        starts = np.cumsum(counts) - counts
-        token_cuts = np.where(byte_cuts == sizes, counts[:, None], 0)
-        for piece, side in np.argwhere((byte_cuts > 0) & (byte_cuts < sizes)):
-            tokens = cache.tokens(shard)[starts[piece] : starts[piece] + counts[piece]]
-            ends = np.cumsum(cache.tokenizer.byte_lengths[tokens])
-            # The ratio is 1 unless the tokenizer normalises text.
-            cut = int(byte_cuts[piece, side]) * int(ends[-1:].sum()) // int(sizes[piece, 0])
-            token_cuts[piece, side] = ends.searchsorted(cut, side="right")
-        edges = starts[:, None] + np.column_stack([np.zeros_like(counts), token_cuts, counts])
-        for part, spans in enumerate(parts):
-            spans.append(_merged(number, edges[:, part], edges[:, part + 1]))
-    return Streams(*(Stream(cache, shards, np.concatenate(spans)) for spans in parts))
-
-
-def _merged(shard: int, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    starts, ends = starts[ends > starts], ends[ends > starts]
-    gaps = starts[1:] != ends[:-1]
-    starts, ends = np.append(starts[:1], starts[1:][gaps]), np.append(ends[:-1][gaps], ends[-1:])
-    return np.column_stack([np.full_like(starts, shard), starts, ends - starts]).astype(np.uint32)
