@@ -3,11 +3,8 @@
 ijson counts no lines, cannot go on after a broken record, and refuses NaN, so arrays go through `json`'s own decoder.
 """
 
-import gzip
-import io
 import json
 import re
-import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,7 +13,9 @@ from typing import Any, NamedTuple, TextIO
 
 import yaml
 
-from selftaught.errors import UserError, explained
+from selftaught.errors import UserError
+from selftaught.files.columnar import PARQUET, read_rows
+from selftaught.files.compressed import open_bytes
 from selftaught.files.text import Notice, is_damaged, log, open_text, read_text
 from selftaught.files.yaml_files import require_distinct_keys
 
@@ -27,7 +26,6 @@ _HEAD = _CHUNK = 2**20
 _SPACE = re.compile(r"[\s\ufeff]*")
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string is harmless
 _BAD_JSON = (ValueError, RecursionError)
-_GZIP, _PARQUET = b"\x1f\x8b", b"PAR1"
 
 
 class _DuplicateKeyError(ValueError):
@@ -91,22 +89,14 @@ def read_records(path: Path, notice: Notice = log.warning, *, distinct: bool = F
 
 
 def is_parquet(path: Path) -> bool:
-    """By its content, gzipped or not."""
-    with suppress(OSError, EOFError, zlib.error), path.open("rb") as stored:
-        return (gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == _GZIP else stored).read(4) == _PARQUET
+    """By its content, compressed or not."""
+    with suppress(UserError), open_bytes(path) as stream:
+        return stream.read(len(PARQUET)) == PARQUET
     return False
 
 
 def read_parquet(path: Path) -> Iterator[Record]:
-    from pyarrow import ArrowException, parquet
-
-    faults = ArrowException, OSError, UnicodeError, EOFError, zlib.error, _DuplicateKeyError
-    with explained(f"Cannot read {path} as parquet", *faults), path.open("rb") as stored:
-        stream = io.BytesIO(gzip.decompress(stored.read())) if stored.peek(2)[:2] == _GZIP else stored
-        table = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-        _distinct([(name, None) for name in table.schema_arrow.names])
-        rows = (row for batch in table.iter_batches(256) for row in batch.to_pylist())
-        yield from (Record(number, row) for number, row in enumerate(rows, start=1))
+    return map(Record._make, enumerate(read_rows(path, "parquet"), start=1))
 
 
 def _holds_lines(head: str) -> bool:

@@ -1,11 +1,9 @@
-"""Reading users' text files, however they were saved: byte-order marks, UTF-16 and UTF-32, code pages, CRLF, gzip."""
+"""Reading users' text files, however they were saved: byte-order marks, UTF-16 and UTF-32, code pages, CRLF, packed."""
 
 import codecs
-import gzip
 import io
 import logging
 import re
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,13 +13,15 @@ from typing import BinaryIO, TextIO
 
 import chardet
 
-from selftaught.errors import UserError, explained
+from selftaught.errors import UserError
+from selftaught.files.compressed import is_stored_plain, open_bytes
 
 SMALL_FILE_LIMIT = 64 * 2**20
 _HEAD_BYTES, _EXCERPT_BYTES, _EXCERPTS = 8192, 128, 128
+_SCAN_BYTES, _PACKED_SCANS = 2**16, 64
+"""Unpacking is slow, so only so many stretches of a compressed file are searched for bytes beyond ASCII."""
 _TERMINAL_CODES = bytes.maketrans(b"\b\x1b", b"  ")  # which chardet would take for signs of a binary file
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-_BAD_GZIP = (EOFError, zlib.error, gzip.BadGzipFile)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _MARK_UNDECODABLE = "selftaught.mark"
 codecs.register_error(_MARK_UNDECODABLE, lambda error: ("\udcff", error.end))
@@ -36,17 +36,22 @@ class BinaryFileError(UserError):
 
 def is_damaged(text: str) -> bool:
     """Whether `text` holds bytes that `open_text` could not decode, or half of a surrogate pair."""
-    return not text.isascii() and _SURROGATE.search(text) is not None
+    try:
+        return not text.isascii() and not text.encode()  # which is several times as fast as a search
+    except UnicodeEncodeError:
+        return True
 
 
-def encoding_of(raw: BinaryIO | gzip.GzipFile) -> str | None:
+def encoding_of(raw: BinaryIO, scans: int | None = None) -> str | None:
     """chardet's name for the encoding of a stream that stands at its start, or None if it is binary.
 
     One damaged byte makes chardet rule Unicode out. So it sees a byte-order mark alone, and its code pages count only
     where the bytes beyond ASCII, however late they come, are almost never UTF-8 and lie in more than one place.
     """
-    head, blocks = raw.read(_HEAD_BYTES), iter(partial(raw.read, _EXCERPT_BYTES), b"")
+    head = raw.read(_HEAD_BYTES)
     raw.seek(0)
+    stretches = (each for each in islice(iter(partial(raw.read, _SCAN_BYTES), b""), scans) if not each.isascii())
+    blocks = (each[at : at + _EXCERPT_BYTES] for each in stretches for at in range(0, len(each), _EXCERPT_BYTES))
     excerpts = b"".join(islice((block for block in blocks if not block.isascii()), _EXCERPTS))
     text = excerpts.decode(errors="surrogateescape")
     legacy = len(re.findall("[\udc80-\udcfd]+", text)) > 1 + 20 * len(re.findall("[^\0-\x7f\udc80-\udcff]", text))
@@ -62,18 +67,13 @@ def open_text(path: Path, notice: Notice = log.warning) -> Iterator[TextIO]:
 
     `notice` hears of an encoding that was guessed.
     """
-    with explained(f"Cannot read {path}"), path.open("rb") as stored:
-        compressed = stored.peek(2)[:2] == b"\x1f\x8b"  # fsspec goes by the name, which may be wrong
-        with (
-            explained(f"{path} is a damaged gzip file", *_BAD_GZIP, remedy="Restore it or remove it."),
-            gzip.GzipFile(fileobj=stored) if compressed else stored as raw,
-        ):
-            if (encoding := encoding_of(raw)) is None:
-                raise BinaryFileError(f"{path} is a binary file, not text.")
-            if encoding.lower() not in ("utf-8-sig", "utf-16", "utf-32"):
-                notice(f"{path}: not UTF-8, so read as {encoding}; if that is wrong, save it as UTF-8")
-            raw.seek(0)
-            yield io.TextIOWrapper(raw, encoding=encoding, errors=_MARK_UNDECODABLE)
+    with open_bytes(path) as raw:
+        if (encoding := encoding_of(raw, None if is_stored_plain(raw) else _PACKED_SCANS)) is None:
+            raise BinaryFileError(f"{path} is a binary file, not text.")
+        if encoding.lower() not in ("utf-8-sig", "utf-16", "utf-32"):
+            notice(f"{path}: not UTF-8, so read as {encoding}; if that is wrong, save it as UTF-8")
+        raw.seek(0)
+        yield io.TextIOWrapper(raw, encoding=encoding, errors=_MARK_UNDECODABLE)
 
 
 def read_text(path: Path, notice: Notice = log.warning) -> str:

@@ -1,19 +1,37 @@
 """Streams one file of a library as pieces of documents, so that no file has to fit in memory.
 
-A text file is one document; in JSON and parquet files each record is one. Unlike the original, a line that is not valid
+A text file is one document; in the other formats each record is one. Unlike the original, a line that is not valid
 JSON is reported and never becomes text, and it does not cost the file its other lines.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from selftaught.files.records import Broken, Record, read_parquet, read_records
-from selftaught.files.text import Notice, is_damaged, open_text
+from selftaught.errors import UserError
+from selftaught.files.columnar import ARROW_FILE, PARQUET, Choice, read_rows
+from selftaught.files.compressed import is_stored_plain, open_bytes, plain_name
+from selftaught.files.delimited import read_table
+from selftaught.files.records import Broken, Record, read_records
+from selftaught.files.text import BinaryFileError, Notice, is_damaged, open_text
+from selftaught.language import legacy
+from selftaught.language.fields import USUAL, USUAL_FIELDS, Fields
+from selftaught.language.names import format_of, is_source, suffix_of
+from selftaught.language.reading import NoTextError, Reading, Skip, columns_for
+
+__all__ = ["USUAL_FIELDS", "Fields", "Piece", "Report", "file_format", "holds_records", "read_pieces"]
 
 PIECE_CHARACTERS = 2**16
-_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
+SAMPLE_RECORDS, _SAMPLE_CHARACTERS = 200, 2**22
+SEARCHED_RECORDS = 100_000
+"""A field that none of a file's first so many records has is taken to be misspelt."""
+
+_ARCHIVE = re.compile(rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|.{257}ustar[\0 ]", re.DOTALL)
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_JSON_LINES = re.compile(rb'\{\s*"[^\n]*\}\r?\n\{\s*"')
+_HEAD_BYTES = 2**18
 
 Report = Callable[[Broken], None]
 
@@ -30,21 +48,17 @@ class Piece(NamedTuple):
     """Where the record names one: train, validation or test."""
 
 
-@dataclass(frozen=True)
-class Fields:
-    """Where each record has its text and its topic."""
-
-    text: str | None = None
-    topic: str | None = None
-    optional: bool = False
-    """Whether a file that lacks `text` is read by the usual rules, as a target or an evaluation corpus is."""
-
-
-USUAL_FIELDS = Fields()
-
-
 def file_format(path: Path) -> str:
-    return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix, "text")
+    """By its name: json, csv, parquet, arrow, tokens or text."""
+    return format_of(path.name)
+
+
+def holds_records(path: Path) -> bool:
+    """Whether fields can apply to it, which its name may not show."""
+    form = file_format(path)
+    if form == "text" and not is_source(path.name):
+        form = _checked_format(path, lambda note: None, Fields("text")) or form
+    return form not in ("text", "tokens")
 
 
 def read_pieces(
@@ -53,53 +67,120 @@ def read_pieces(
     notice: Notice = lambda note: None,
     fields: Fields = USUAL_FIELDS,
 ) -> Iterator[Piece]:
-    if file_format(path) == "text":
+    """`report` hears of each line or record that is left out, and `notice` of each guess and of a file left out."""
+    form = legacy.format_of(path.name) if fields.legacy else _checked_format(path, notice, fields)
+    if form == "binary":
+        raise BinaryFileError(f"{path} is a binary file, not text.")
+    if form == "text":
         yield from _pieces(_text_blocks(path, report, notice))
-        return
-    for record in read_parquet(path) if file_format(path) == "parquet" else read_records(path, notice):
-        text = record if isinstance(record, Broken) else _record_text(record)
-        if isinstance(text, Broken):
-            report(text)
+    elif fields.legacy:
+        yield from _legacy_pieces(_records(path, form, notice, fields), report)
+    elif form:
+        try:
+            yield from _record_pieces(path, form, report, notice, fields)
+        except NoTextError as error:
+            # Source trees are full of settings in JSON and of numbers in CSV, which should not stop a run.
+            if suffix_of(path.name) not in (".json", ".csv", ".tsv") and file_format(path) != "text":
+                raise UserError(f"{path}: {error}") from None
+            notice(f"{path}: skipped, {error}")
+
+
+def _checked_format(path: Path, notice: Notice, fields: Fields) -> str | None:
+    """By its name and its first bytes. None if it is left out."""
+    form, suffix = file_format(path), suffix_of(path.name)
+    with open_bytes(path) as stream:
+        head, is_plain = stream.read(_HEAD_BYTES), is_stored_plain(stream)
+    is_data = form != "text" or suffix == ".txt"
+    if head.startswith(_LFS_POINTER):
+        fault = "a Git LFS pointer; fetch its content with `git lfs pull`"
+        if is_data:
+            raise UserError(f"{path} is {fault}.")
+        return notice(f"{path}: skipped, {fault}")
+    if _ARCHIVE.match(head):
+        return notice(f"{path}: skipped, an archive; unpack it to train on its files")
+    if head.startswith((PARQUET + b"\x15", ARROW_FILE + b"\0")):
+        return "parquet" if head.startswith(PARQUET) else "arrow"
+    if is_data and is_plain and plain_name(path.name) != path.name and not _is_text(path, head):
+        raise UserError(f"{path} is damaged: it does not begin as a compressed file does. Restore it or remove it.")
+    if form == "text" and _JSON_LINES.match(head):
+        if suffix == ".txt" and not (fields.text or fields.topic):
+            notice(f"{path}: read as plain text, keys and all, although it holds JSON Lines; name it .jsonl if not")
+            return form
+        notice(f"{path}: read as JSON Lines, which its first lines are")
+        return "json"
+    return form
+
+
+def _is_text(path: Path, head: bytes) -> bool:
+    """A browser may unpack a download and keep its name."""
+    try:
+        with open_text(path, lambda note: None):
+            return len(head) > 10
+    except BinaryFileError:
+        return False
+
+
+def _records(path: Path, form: str, notice: Notice, fields: Fields, choose: Choice = list) -> Iterator[Record | Broken]:
+    if form == "json":
+        return read_records(path, notice)
+    if form == "csv":
+        return read_table(path, [*filter(None, (fields.text, fields.topic)), *USUAL], notice)
+    return map(Record._make, enumerate(read_rows(path, form, choose, decoded=not fields.legacy), start=1))
+
+
+def _sample(records: Iterator[Record | Broken]) -> tuple[list[Record | Broken], list[Any]]:
+    """The first records, and the values of the sound ones."""
+    taken, size = [], 0
+    for record in islice(records, SAMPLE_RECORDS):
+        taken.append(record)
+        if (size := size + len(str(record))) > _SAMPLE_CHARACTERS:
+            break
+    return taken, [each.value for each in taken if isinstance(each, Record)]
+
+
+def _record_pieces(path: Path, form: str, report: Report, notice: Notice, fields: Fields) -> Iterator[Piece]:
+    records = _records(path, form, notice, fields, lambda names: columns_for(fields, names))
+    taken, sample = _sample(records)
+    reading = Reading(path, fields, sample, notice)
+    if reading.guessed and form in ("parquet", "arrow"):
+        taken, records = [], _records(path, form, notice, fields, lambda n: columns_for(fields, n, reading.guessed))
+    seen = blank = 0
+    for record in chain(taken, records):
+        if isinstance(record, Broken):
+            report(record)
+            continue
+        if reading.unseen:
+            reading.look_for_unseen(record.value)
+            if (seen := seen + 1) == SEARCHED_RECORDS and reading.unseen:
+                break
+        try:
+            text = reading.text(record.value)
+            if not text or text.isspace():
+                blank += 1
+                continue
+            if is_damaged(text):
+                raise Skip("half of a surrogate pair, or not valid UTF-8")
+            topic, split = reading.topic(record.value), reading.split(record.value)
+        except Skip as reason:
+            report(Broken(record.line, str(reason)))
+            continue
+        if len(text) <= PIECE_CHARACTERS:
+            yield Piece(text, True, True, topic, split)
         else:
+            yield from (piece._replace(topic=topic, split=split) for piece in _pieces(_blocks(text)))
+    if reading.unseen and seen:
+        fault = reading.misspelt(_sample(_records(path, form, lambda note: None, fields))[1])
+        raise NoTextError(fault) if seen == 1 and suffix_of(path.name) == ".json" else UserError(f"{path}: {fault}")
+    if blank:
+        notice(f"{path}: skipped {blank:,} record{'s' * (blank > 1)} whose text is blank")
+
+
+def _legacy_pieces(records: Iterator[Record | Broken], report: Report) -> Iterator[Piece]:
+    for record in records:
+        if isinstance(record, Record) and (text := legacy.text_of(record.value)) is not None and not is_damaged(text):
             yield from _pieces(_blocks(text))
-
-
-def _record_text(record: Record) -> str | Broken:
-    text = _text_of(record.value)
-    if text is None:
-        reason = (
-            "no text at the top of this record (expected `text`, `content`, `instruction` and `output`, or `messages`)"
-        )
-        return Broken(record.line, reason)
-    return Broken(record.line, "half of a surrogate pair") if is_damaged(text) else text
-
-
-def _text_of(value: Any) -> str | None:
-    if not isinstance(value, dict):
-        return value if isinstance(value, str) else None
-    bodies = [value[key] for key in ("text", "content") if isinstance(value.get(key), str)]
-    if body := next(filter(None, bodies), None):
-        return body
-    parts = [value.get("instruction"), value.get("input") or "", value.get("output")]
-    if isinstance(messages := value.get("messages"), list) and messages:
-        parts = [message.get("content") if isinstance(message, dict) else None for message in messages]
-    if all(isinstance(part, str) for part in parts):
-        return "\n".join(parts)  # type: ignore[arg-type]
-    if "text" in value or "content" in value:
-        return "" if bodies else None  # what remains is metadata
-    joined = " ".join(each for each in value.values() if isinstance(each, str))
-    # Where most of the text lies deeper, these strings are metadata too.
-    return joined if joined and 2 * len(joined) >= _characters(value) else None
-
-
-def _characters(value: Any) -> int:
-    total, pending = 0, [value]
-    while pending:
-        if isinstance(value := pending.pop(), str):
-            total += len(value)
-        elif isinstance(value, dict | list):
-            pending += value.values() if isinstance(value, dict) else value
-    return total
+        else:
+            report(record if isinstance(record, Broken) else Broken(record.line, "no text in this record"))
 
 
 def _blocks(text: str) -> Iterator[str]:

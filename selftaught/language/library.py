@@ -1,23 +1,27 @@
-"""Finds a library's topics and their files: from an index, a plain folder, one file, or Python's own source."""
+"""Finds a library's topics and their files: from an index, a folder, one file, a data set, or Python's own source."""
 
 import os
 import sysconfig
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from selftaught.errors import UserError, explained
+from selftaught.errors import UserError, explained, listed
+from selftaught.files.functions import near_file
 from selftaught.files.records import read_json
-from selftaught.language.documents import USUAL_FIELDS, Fields
-from selftaught.machine.console import printable
+from selftaught.language import legacy, sources
+from selftaught.language.cards import Selection, select
+from selftaught.language.documents import USUAL_FIELDS, Fields, holds_records
+from selftaught.language.layout import Layout
+from selftaught.language.names import clean, format_of, stem_of, suffix_of
 from selftaught.sampling.base import MAX_LEVEL
 
 STANDARD_LIBRARY = "python-stdlib"
 TOPIC_LIMIT = 10_000
 
 _INDEX_DEPTH = 20
+_SAVED_BY_TORCH = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
 _LITTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini"}
 # Tests, third-party code and generated tables.
 _NOT_STANDARD = {"test", "tests", "idle_test", "site-packages", "dist-packages", "encodings", "pydoc_data"}
@@ -32,7 +36,7 @@ class Topic:
 
 @dataclass(frozen=True)
 class Library:
-    """`notes` name what was passed over."""
+    """`notes` name what was passed over, and what was decided from the files' names."""
 
     root: Path
     topics: list[Topic]
@@ -41,28 +45,126 @@ class Library:
     """Train, validation or test, for the files of a corpus that has splits of its own."""
 
 
-def find_library(corpus: str | Path, fields: Fields = USUAL_FIELDS) -> Library:
-    library = _standard_library() if corpus == STANDARD_LIBRARY else _library_at(Path(corpus).expanduser().absolute())
-    if len(library.topics) > TOPIC_LIMIT:
+def find_library(corpus: Any, fields: Fields = USUAL_FIELDS) -> Library:
+    """`corpus` is a path, a name on the Hub, or a `datasets.Dataset` or a mapping of them."""
+    if not isinstance(corpus, str | os.PathLike):
+        root, selection = sources.from_memory(corpus)
+        library = _arranged(root, selection, "dataset")
+        # The tokenizer last trained on a library is remembered by its root.
+        library = replace(library, root=root / Path(min(selection.files.values())).stem)
+    elif corpus == STANDARD_LIBRARY:
+        library = _standard_library()
+    else:
+        library = _library_named(os.fspath(corpus), fields.legacy)
+    if len(library.topics) > TOPIC_LIMIT and fields.topic is None:
         raise UserError(
             f"{library.root} has {len(library.topics):,} topics, and the limit is {TOPIC_LIMIT:,}. "
             "Each top-level file is a topic: group the files in subfolders."
         )
-    return library
+    return library if fields.optional else replace(library, notes=library.notes + _without_fields(library, fields))
 
 
-def _library_at(path: Path) -> Library:
-    if not os.path.exists(path):
-        raise UserError(f"The corpus {path} does not exist. Give a folder, a file or {STANDARD_LIBRARY}.")
+def _without_fields(library: Library, fields: Fields) -> list[str]:
+    """A note on the files that have no records, to which the fields cannot apply."""
+    settings = " and ".join(f"{kind}_field" for kind in ("text", "topic") if getattr(fields, kind))
+    files = [path for topic in library.topics for path in topic.files] if settings else []
+    if not (plain := [path for path in files if not holds_records(path)]):
+        return []
+    names = listed([path.name for path in plain], 3)
+    if len(plain) == len(files):
+        raise UserError(f"{library.root} has no records for {settings} to apply to, only {names}. Leave it unset.")
+    fate = "read whole" + ", and keep the topics of their paths" * bool(fields.topic)
+    return [f"{settings} cannot apply to files without records, which are {fate}: {names} ({len(plain):,} in all)"]
+
+
+def _library_named(name: str, is_legacy: bool) -> Library:
+    path = Path(name).expanduser().absolute()
+    if os.path.exists(path):
+        return _library_at(path, is_legacy)
+    folder, _, choice = name.rpartition(":")
+    if folder and choice and os.path.isdir(os.path.expanduser(folder)):
+        return _folder_library(Path(folder).expanduser().absolute(), choice)
+    # `data/boks` and `books/all.jsonl` are slips in a path, and no reason to ask the Hub.
+    hub = sources.HUB_NAME.fullmatch(name)
+    if hub and (hub["scheme"] or not (os.path.lexists(name.partition("/")[0]) or _is_file_name(hub["repo"]))):
+        return _arranged(*sources.from_hub(hub), hub["repo"].partition("/")[2])
+    if "://" in name:
+        raise UserError(f"The corpus {name} is an address. Copy it to a folder, or give a Hub name as OWNER/NAME.")
+    missing = next(each for each in (*reversed(path.parents), path) if not os.path.exists(each))
+    raise UserError(
+        f"The corpus {path} does not exist. {near_file(missing)} ".rstrip()
+        + f" Give a folder, a file, {STANDARD_LIBRARY}, or a data set on the Hub as hf://datasets/OWNER/NAME."
+    )
+
+
+def _is_file_name(name: str) -> bool:
+    return format_of(name) != "text" or suffix_of(name) == ".txt"
+
+
+def _library_at(path: Path, is_legacy: bool) -> Library:
     for index in [path / "indice.json", path / "index.json"] if path.is_dir() else [path]:
         if index.is_file() and (index.name == "indice.json" or (index.name == "index.json" and _is_index(index))):
-            return _indexed_library(index)
+            return _indexed_library(index) if is_legacy else _with_splits(_indexed_library(index))
     notes: list[str] = []
-    children = _visible(path) if path.is_dir() else [path]
-    claims = Counter(name for child in children for name in {child.name, _short_name(child)})
-    names = [_short_name(child) if claims[_short_name(child)] == 1 else child.name for child in children]
-    topics = [Topic(_clean(name), tuple(_files(child, notes))) for name, child in zip(names, children, strict=True)]
-    return Library(path, topics, notes)
+    if is_legacy:
+        children = _visible(path) if path.is_dir() else [path]
+        named = zip(legacy.topic_names(children), children, strict=True)
+        return Library(path, [Topic(clean(name), tuple(_files(child, notes))) for name, child in named], notes)
+    if path.is_dir():
+        return _folder_library(path, None)
+    return Library(path, [Topic(clean(stem_of(path.name)), _without_pickles(_files(path, notes), notes))], notes)
+
+
+def _folder_library(root: Path, choice: str | None) -> Library:
+    notes: list[str] = []
+    children = {child: list(_files(child, notes)) for child in _visible(root)}
+    start = len(os.path.join(root, ""))
+    names = [str(path)[start:] for files in children.values() for path in files]
+    selection = select(root, names, choice, str(root), or_all=True)
+    library = _arranged(
+        root, selection._replace(note=selection.note and f"{root}: {selection.note}"), root.resolve().name
+    )
+    taken = {topic.name for topic in library.topics}
+    empty = [clean(child.name) for child, files in children.items() if not files and child.name not in taken]
+    return replace(library, topics=library.topics + [Topic(name, ()) for name in empty], notes=notes + library.notes)
+
+
+def _arranged(root: Path, selection: Selection, title: str) -> Library:
+    layout = Layout(root, {place: root / name for place, name in selection.files.items()}, title, selection.declared)
+    notes = [selection.note] * bool(selection.note) + layout.notes
+    topics = [Topic(name, _without_pickles(files, notes)) for name, files in layout.topics.items()]
+    files = [path for topic in topics for path in topic.files]
+    if 0 < len(arrays := [path.name for path in files if format_of(path.name) == "tokens"]) < len(files):
+        notes.append(f"{root}: beside its text, these are read as arrays of token ids: {listed(arrays, 3)}")
+    return Library(root, topics, notes, layout.splits)
+
+
+def _without_pickles(files: Iterable[Path], notes: list[str]) -> tuple[Path, ...]:
+    """What `torch.save` writes is often called `.bin`."""
+    kept = []
+    for path in files:
+        if format_of(path.name) == "tokens":
+            with explained(f"Cannot read {path}"), path.open("rb") as file:
+                if file.read(4) in _SAVED_BY_TORCH:
+                    notes.append(f"{path}: skipped, a file of torch's and no array of token ids")
+                    continue
+        kept.append(path)
+    return tuple(kept)
+
+
+def _with_splits(library: Library) -> Library:
+    """An index names the topics, and each one's folder may have splits."""
+    topics, notes, splits = [], list(library.notes), {}
+    for topic in library.topics:
+        if len(topic.files) > 1:
+            folder = Path(os.path.commonpath(topic.files))
+            layout = Layout(
+                folder.parent, {(folder.name, *each.relative_to(folder).parts): each for each in topic.files}, ""
+            )
+            topic = replace(topic, files=tuple(path for files in layout.topics.values() for path in files))
+            notes, splits = notes + layout.notes, splits | layout.splits
+        topics.append(replace(topic, files=_without_pickles(topic.files, notes)))
+    return Library(library.root, topics, notes, splits)
 
 
 def _is_index(path: Path) -> bool:
@@ -74,14 +176,6 @@ def _is_index(path: Path) -> bool:
         if "Extra data" in str(error):
             return False
         raise
-
-
-def _short_name(path: Path) -> str:
-    return path.name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
-
-
-def _clean(name: str) -> str:
-    return printable(name).replace("\n", "\\n")
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -137,7 +231,7 @@ def _indexed_library(index: Path) -> Library:
         level = _field(entry, "nivel", "level", 1)
         if not isinstance(name, str) or not name.strip():
             raise UserError(f"{where}: a topic needs a `nombre` or `name`.")
-        if (name := _clean(name)) in topics:
+        if (name := clean(name)) in topics:
             raise UserError(f"{where}: the topic {name!r} is listed twice. Names are shared by all categories.")
         if str(level).strip().removesuffix(".0") not in map(str, range(1, MAX_LEVEL + 1)):
             raise UserError(f"{where}: the level of {name!r} is {level!r}; use a whole number from 1 to {MAX_LEVEL}.")
