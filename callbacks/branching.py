@@ -11,7 +11,8 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from selftaught.callbacks.settings import Settings
 from selftaught.errors import UserError
-from selftaught.run import branch_loop, branches, checkpoints, settings
+from selftaught.files.yaml_files import flatten
+from selftaught.run import branch_loop, branches, checkpoints, imported, settings
 from selftaught.run.branches import Branch
 from selftaught.run.monitors import Monitors
 from selftaught.run.protocols import Budgeted
@@ -46,6 +47,8 @@ class Branching(Callback):
             return _from_unknown(trainer, checkpoint)
         changes = self._settings.changes(trainer, parent)
         changes.pop("trainer.max_steps", None)  # a pause changes nothing
+        if imported.settings_in(checkpoint):  # which has no say in the others
+            changes = {key: pair for key, pair in changes.items() if key in flatten(parent)}
         for key, part in settings.parts_of(trainer).items():
             if key in changes and not _related(changes[key][0], type(part)):
                 raise UserError(f"A branch cannot change {key} from {changes[key][0]} to {changes[key][1]}.")

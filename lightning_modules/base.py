@@ -1,9 +1,11 @@
 """What every LightningModule here does besides its loss: it meets its DataModule, builds, logs, saves and loads."""
 
+import dataclasses
 import hashlib
 import json
 import logging
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import IO, Any, ClassVar, Self
 
@@ -137,6 +139,13 @@ class Learner(Recorded, LightningModule):
         settings.make_paths_absolute(described, self.PATHS)
         return described["init_args"][self.DESIGN]
 
+    def settle_design(self, weights: Path, named: Collection[str] = ()) -> Any:
+        """If these weights bring a network that displaces the given one, take it, and return it as a config has it.
+
+        `named` are those of the given network's settings that the user wrote out, though they may be its defaults.
+        """
+        return None
+
     def _design_at(self, path: Path) -> Any:
         checkpoint = checkpoints.load(path := checkpoints.locate(path))
         if "design" in checkpoint.get(checkpoints.HEADER, {}):
@@ -159,6 +168,7 @@ class Learner(Recorded, LightningModule):
         if design is None or self.architecture is None:
             return
         there, here = (_by_name(self.DESIGN, each) for each in (design, self._design()))
+        there = _added_since(self.DESIGN, self.architecture) | there
         free = {f"{self.DESIGN}.{name}" for name in getattr(self.architecture, "CHANGEABLE", ())}
         for name in sorted(there.keys() & here.keys() - free):
             if there[name] != here[name] and not class_paths.is_unstored([there[name], here[name]]):
@@ -273,6 +283,13 @@ def _arguments_in(checkpoint: dict[str, Any], path: Path, warn: bool = True) -> 
             stacklevel=3,
         )
     return {}
+
+
+def _added_since(key: str, architecture: Any) -> dict[str, Any]:
+    """A checkpoint that is older than one of our settings was trained with its default."""
+    ours = dataclasses.is_dataclass(architecture) and type(architecture).__module__.startswith("selftaught.")
+    plain = (each for each in dataclasses.fields(architecture) if isinstance(each.default, int | float)) if ours else ()
+    return {f"{key}.{each.name}": each.default for each in plain}
 
 
 def _by_name(key: str, design: dict[str, Any]) -> dict[str, Any]:

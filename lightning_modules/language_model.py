@@ -4,6 +4,7 @@ Unlike the original's loop, it has no padding in the loss, reports on held-out t
 """
 
 import math
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
@@ -19,10 +20,12 @@ from selftaught.language.generation import continue_text
 from selftaught.language.metrics import HeldOutLoss
 from selftaught.language.networks.base import Architecture, Network, Output
 from selftaught.language.networks.decoder import Decoder
+from selftaught.language.parameters import parameter_groups
 from selftaught.language.tokenizer import Tokenizer, require_same_tokenizer, tokenizer_from_files
+from selftaught.lightning_modules import importing
 from selftaught.lightning_modules.base import Learner
 from selftaught.machine.compiling import caller
-from selftaught.run import checkpoints, loop
+from selftaught.run import checkpoints, imported, loop
 from selftaught.run.exhibits import Exhibit, Table
 from selftaught.strategies import shards
 from selftaught.strategies.base import in_step
@@ -37,16 +40,18 @@ class LanguageModel(Learner):
             or `Decoder`.
         optimizer: `muon` updates the hidden matrices with Muon and the rest with AdamW.
         lr: The peak learning rate.
-        weight_decay: Applied to matrices, not to gains and biases.
+        weight_decay: Applied to matrices, and to gains and biases only with `decay_vectors`.
         betas: AdamW's. The first is also Muon's momentum.
         warmup_steps: Optimiser steps over which the rate rises to `lr`.
         decay_fraction: The closing share of the DataModule's `total_steps` over which the rate falls linearly to zero.
             The rate stays constant if this is 0 or the run has no end.
-        init_from: A checkpoint or a run directory, whose weights and tokenizer start a new run.
+        init_from: A checkpoint or a run directory, whose weights and tokenizer start a new run. PAMPAr-Coder's
+            `v3_train.pt` brings its network too, and needs its tokenizer, given or beside it.
         max_new_tokens: The length of a sample.
         temperature: Of sampling. 0 always takes the likeliest token.
         top_k: Sample among this many of the likeliest tokens. Null keeps all.
         compile: Run the network's training passes through `torch.compile`, which needs a C++ compiler on a CPU.
+        decay_vectors: Apply `weight_decay` to gains and biases too, as PAMPAr-Coder does.
     """
 
     CHECKPOINT_KEY, NETWORK, BATCH, FED_BY = "language", "network", TextBatch, "Curriculum"
@@ -77,6 +82,7 @@ class LanguageModel(Learner):
         temperature: float = 0.8,
         top_k: int | None = 40,
         compile: bool = False,
+        decay_vectors: bool = False,
     ) -> None:
         super().__init__(network, Decoder(), init_from, compile)
         require_at_least(0, lr=lr, weight_decay=weight_decay, warmup_steps=warmup_steps, temperature=temperature)
@@ -92,6 +98,8 @@ class LanguageModel(Learner):
         self.max_new_tokens = max_new_tokens
         self.temperature = temperature
         self.top_k = top_k
+        self.decay_vectors = decay_vectors
+        self._tokenizer_name: str | None = None
 
     def forward(self, tokens: torch.Tensor) -> Output:
         """The logits of the token after each of `tokens`, [rows, length]."""
@@ -112,16 +120,11 @@ class LanguageModel(Learner):
         return loss if output.auxiliary_loss is None else loss + output.auxiliary_loss
 
     def configure_optimizers(self) -> Any:
-        embeddings = {id(each.weight) for each in self.network.modules() if isinstance(each, nn.Embedding)}
-        groups: dict[str, list[nn.Parameter]] = {"hidden": [], "outer": [], "vectors": []}
-        for weight in self.network.parameters():
-            shape = shards.shape_of(weight)
-            outer = id(weight) in embeddings or len(shape) != 2 or shape[0] in (1, self.tokenizer.vocab_size)
-            groups["vectors" if len(shape) < 2 else "outer" if outer else "hidden"].append(weight)
+        groups = parameter_groups(self.network, self.tokenizer.vocab_size, shards.shape_of)
         parameters: list[dict[str, Any]] = [
             {"params": groups["hidden"], "muon": self.optimizer == "muon"},
             {"params": groups["outer"]},
-            {"params": groups["vectors"], "weight_decay": 0.0},
+            {"params": groups["vectors"], "weight_decay": self.weight_decay if self.decay_vectors else 0.0},
         ]
         parameters = [group for group in parameters if group["params"]]  # as DeepSpeed would, under the scheduler
         kind = Muon if self.optimizer == "muon" else torch.optim.AdamW
@@ -200,7 +203,13 @@ class LanguageModel(Learner):
             return self.tokenizer
         if self.init_from is None:
             return self.architecture.own_tokenizer()
+        if file := importing.original_at(Path(self.init_from).expanduser()):
+            return file.tokenizer(self._tokenizer_name)
         return self._tokenizer_in(checkpoints.load(checkpoints.locate(self.init_from)))
+
+    def require_data(self, data: object) -> None:
+        super().require_data(data)
+        self._tokenizer_name = getattr(data, "tokenizer_name", None)
 
     def layers_to_shard(self) -> list[nn.Module]:
         return shards.layers_of(self)
@@ -210,6 +219,39 @@ class LanguageModel(Learner):
         if self._built:
             require_same_tokenizer(self.source.tokenizer, self.tokenizer, "the model")
         self.tokenizer, self.context = self.source.tokenizer, self.source.context
+
+    def configure_model(self) -> None:
+        if not self._built and self._trainer is not None and getattr(self.source, "has_checkpoint", False):
+            self.settle_design(self.source.run_dir)
+        super().configure_model()
+
+    def settle_design(self, weights: Path, named: Collection[str] = ()) -> Any:
+        if not importing.is_originals(design := importing.design_at(weights)):
+            return None
+        self._adopt(design, named)
+        return self._design()
+
+    def _design_at(self, path: Path) -> Any:
+        return importing.design_at(path) or super()._design_at(path)
+
+    def _adopt(self, design: Any, named: Collection[str] = ()) -> None:
+        if not importing.is_originals(design):
+            super()._adopt(design)
+            return
+        given = self.architecture
+        self.architecture = importing.following(self._rebuilt(design), given, named)
+        if self.architecture is not given and (self._trainer is None or self.trainer.is_global_zero):
+            importing.announce(self.architecture, None if self._may_adopt else given)
+        self._may_adopt = False
+        if self.DESIGN in self.hparams:
+            self.hparams[self.DESIGN] = self._design()
+
+    def _starting_weights(self, path: Path) -> dict[str, torch.Tensor]:
+        if (file := importing.original_at(path)) is None:
+            return super()._starting_weights(path)
+        if self.trainer.is_global_zero:
+            file.report()
+        return {f"network.{name}": weight for name, weight in file.weights.items()}
 
     def _build(self, saved: dict[str, Any] | None) -> None:
         if saved is not None:
@@ -226,6 +268,8 @@ class LanguageModel(Learner):
         if self._built:
             require_same_tokenizer(self.tokenizer, self._tokenizer_in(checkpoint), "the checkpoint")
         super().on_load_checkpoint(checkpoint)
+        if imported.settings_in(checkpoint) and self._trainer is not None and self.trainer.state.fn == "fit":
+            importing.take_over(self.trainer, checkpoint)
 
 
 def _token_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule
 from selftaught import lightning_modules
 from selftaught.errors import UserError
 from selftaught.files import class_paths
+from selftaught.lightning_modules import importing
 from selftaught.lightning_modules.base import Learner
 from selftaught.run import checkpoints, settings
 
@@ -22,10 +23,16 @@ def load(run_or_checkpoint: str | Path, **changes: Any) -> Any:
     It imports the classes that the run names, so load only runs that you trust.
 
     Args:
-        run_or_checkpoint: A checkpoint, or a run directory, which stands for its newest.
+        run_or_checkpoint: A checkpoint; a run directory, which stands for its newest; or PAMPAr-Coder's `v3_train.pt`,
+            with its tokenizer beside it.
         changes: Arguments of the module's constructor, in place of the stored ones.
     """
     path = checkpoints.locate(run_or_checkpoint)
+    if file := importing.original_at(path):
+        module = lightning_modules.LanguageModel(**changes)
+        module.on_load_checkpoint(checkpoint := importing.as_checkpoint(file))
+        module.load_state_dict(checkpoint["state_dict"])
+        return module.eval()
     checkpoint = checkpoints.load(path)
     described = (settings.stored(checkpoint, path) or {}).get("model") or {}
     if name := described.get("class_path") or checkpoint.get(checkpoints.HEADER, {}).get("class_path"):

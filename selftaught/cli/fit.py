@@ -18,6 +18,7 @@ from selftaught.cli.configs import Layer
 from selftaught.cli.parser import Parsed
 from selftaught.cli.ranks import is_first_rank, started_with_others
 from selftaught.errors import UserError
+from selftaught.lightning_modules.base import Learner
 from selftaught.run import branches, checkpoints, settings
 from selftaught.run.directory import Directory
 from selftaught.run.protocols import Budgeted
@@ -48,21 +49,25 @@ def fit(command: str, given: argparse.Namespace, layers: list[Layer], flags: lis
     seen = directory.checkpoints.candidates()
     origin = branches.Origin(directory, given.branch_from, given.skip_steps) if given.branch_from else None
     start = _start_of(directory, given.ckpt_path)
-    if not any(map(stored.is_recipe, layers)):
+    has_recipe = any(map(stored.is_recipe, layers))
+    if origin is not None and origin.is_imported:
+        layers = stored.for_importing(origin.settings, layers)
+    elif not has_recipe:
         if origin is not None and not origin.settings:
             raise UserError(f"{given.branch_from} does not hold its run's settings. Give them with --config.")
         if origin is not None:
             layers = stored.completed(stored.for_branching(origin.settings), layers, flags)
         elif saved := stored.saved(run_dir, start.path):
             layers = stored.completed(stored.for_resuming(saved, start.step), layers, flags)
-    elif start.settings and "keep" in (saving := start.settings.get("checkpoint") or {}):
+    if has_recipe and start.settings and "keep" in (saving := start.settings.get("checkpoint") or {}):
         layers = [{"checkpoint": {"keep": saving["keep"]}}, *layers]  # or a forgotten flag would delete checkpoints
 
     parsed = parse(command, layers, flags, run_dir)
     if parsed.trainer.fast_dev_run:  # type: ignore[attr-defined]
-        _rehearse(layers, flags, given)
+        _rehearse(layers, flags, origin)
         return
     current = hand_over_settings(parsed)
+    _settle_design(parsed, start.path or (origin.path if origin else None), current, stored.named_in(layers, flags))
     _require_unchanged(parsed, start, current)
     at_limit = 0 <= parsed.trainer.max_steps < start.step + (not start.owes_validation)
     if start.path is not None and (start.is_over or at_limit):
@@ -73,7 +78,7 @@ def fit(command: str, given: argparse.Namespace, layers: list[Layer], flags: lis
     if run_dir.exists() or is_new_branch:
         _claim(parsed, seen)
     if origin is not None and is_new_branch:
-        origin.create() if is_first_rank() else origin.wait()
+        origin.create(parsed.datamodule) if is_first_rank() else origin.wait()
         start = _start_of(directory, None)
         seen = directory.checkpoints.candidates()
     try:
@@ -130,6 +135,16 @@ def _start_of(directory: Directory, named: str | None) -> _Start:
         )
     own = checkpoint.get(checkpoints.HEADER, {})
     return _Start(path, step, before, own.get("finished") or bool(stopped), stopped, own.get("owed", False))
+
+
+def _settle_design(parsed: Parsed, weights: Path | None, current: Layer, named: set[str]) -> None:
+    """So that the run's settings describe the network that it trains, where the weights bring their own."""
+    if isinstance(model := parsed.model, Learner) and (source := weights or model.init_from):
+        key = f"model.{model.DESIGN}."
+        own = [name.removeprefix(key) for name in named if name.startswith(key)]
+        arguments = current["model"].get("init_args", {})
+        if (design := model.settle_design(Path(source).expanduser(), own)) and model.DESIGN in arguments:
+            arguments[model.DESIGN] = design
 
 
 def _require_unchanged(parsed: Parsed, start: _Start, current: Layer) -> None:
@@ -198,8 +213,10 @@ def _train(parsed: Parsed, start: _Start, current: Layer) -> None:
         log.info("Finished at step %d. %s", step, f"{stopped} {score}" if stopped else score)
 
 
-def _rehearse(layers: list[Layer], flags: list[str], given: argparse.Namespace) -> None:
-    if given.branch_from:
+def _rehearse(layers: list[Layer], flags: list[str], origin: branches.Origin | None) -> None:
+    if origin is not None and origin.is_imported and origin.path:  # nothing else tells its network and tokenizer
+        flags = [*flags, f"--model.init_from={origin.path}"]
+    elif origin is not None:
         log.info("fast_dev_run tries the branch's settings on new weights.")
     with tempfile.TemporaryDirectory() as scratch:
         parsed = parse("fit", layers, flags, Path(scratch))

@@ -5,6 +5,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from selftaught.cli import configs
+from selftaught.cli.classes import find_class
 from selftaught.cli.configs import Layer
 from selftaught.errors import UserError
 from selftaught.files import class_paths
@@ -33,6 +35,17 @@ def for_branching(saved: Layer) -> Layer:
     (saved.get("trainer") or {}).pop("max_steps", None)
     settings.take_back_consent(saved)
     return saved
+
+
+def for_importing(decided: Layer, layers: list[Layer]) -> list[Layer]:
+    """What another program's file has `decided` overrules recipes, and yields to the overlays after them."""
+    if not any(map(is_recipe, layers)):
+        layers = [configs.read(configs.find(decided["recipe"])), *layers]
+    last = max(place for place, layer in enumerate(layers) if is_recipe(layer))
+    kind, needed = (find_class(str(each["model"]["class_path"])) for each in (layers[last], decided))
+    if kind and needed and not issubclass(kind, needed):
+        raise UserError(f"The file holds a {needed.__name__}, and the recipe trains {kind.__name__}. Leave it out.")
+    return [*layers[: last + 1], {"model": {"init_args": decided["model"]["init_args"]}}, *layers[last + 1 :]]
 
 
 def for_resuming(saved: Layer, step: int) -> Layer:
@@ -65,10 +78,15 @@ def _missing(value: Any) -> bool:
     return class_paths.is_unstored(value) or (isinstance(value, str) and value.startswith("__main__."))
 
 
+def named_in(layers: list[Layer], flags: list[str]) -> set[str]:
+    """The settings that these give a value."""
+    given = {key for layer in layers for key in flatten(layer)}
+    return given | {flag.removeprefix("--").partition("=")[0].replace(".init_args", "") for flag in flags}
+
+
 def completed(saved: Layer, layers: list[Layer], flags: list[str]) -> list[Layer]:
     """`saved` and then `layers`. These or the flags must give whatever a script's run could not store."""
-    given = {key for layer in layers for key in flatten(layer)}
-    given |= {flag.removeprefix("--").partition("=")[0].replace(".init_args", "") for flag in flags}
+    given = named_in(layers, flags)
     missing = {key: value for key, value in flatten(saved).items() if _missing(value)}
     if lacking := [key for key in missing if not any(f"{key}.".startswith(f"{each}.") for each in given)]:
         raise UserError(

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+import torch
 from lightning.pytorch import Trainer
 
 from selftaught.errors import UserError, explained
@@ -21,7 +22,7 @@ from selftaught.files.aside import set_aside
 from selftaught.files.storage import replacing, write_atomically
 from selftaught.files.text import read_text
 from selftaught.files.yaml_files import read_yaml
-from selftaught.run import checkpoints, settings
+from selftaught.run import checkpoints, imported, settings
 from selftaught.run.directory import BRANCH, METRICS, PARENT, Directory
 from selftaught.run.metrics_file import MetricsFile
 
@@ -100,27 +101,40 @@ class Origin:
         self._directory, self._given = directory, Path(os.path.abspath(os.path.expanduser(source)))
         self._skips = steps_in(skip_steps) if skip_steps else []
         self.is_new = not directory.checkpoints.candidates()
+        self.path: Path | None = None
+        """The parent's checkpoint, until the branch has its own."""
         if not self.is_new:
-            self._require_same()
+            self.is_imported = bool(self._require_same().get(imported.KEY))
             self.settings = parent_settings(directory.path)
             return
         named = checkpoints.locate(self._given)
-        self._path, self._parent = named.resolve(), _run_of(named)  # a parent that is training moves its link
-        checkpoint = checkpoints.load(self._path)
-        if "lr_schedulers" not in checkpoint:
-            raise UserError(f"{self._path} holds weights only. To start a new run from it, use --model.init_from.")
-        self._step, self._header = checkpoint["global_step"], checkpoint.get(checkpoints.HEADER, {})
+        self.path, self._path = named, named.resolve()  # a parent that is training moves its link
+        self._foreign = imported.parent_at(named)
+        self.is_imported = self._foreign is not None
+        if self._foreign is None:
+            self._read(named)
+        else:
+            self._parent, self._header = None, {}
+            self._step, self.settings = self._foreign.step, self._foreign.settings
         if early := [each for each in self._skips if each[0] <= self._step]:
             raise UserError(
                 f"{self._path} has already trained on step {early[0][0]}, since it holds step {self._step}. "
                 "To skip it, branch from an earlier checkpoint."
             )
-        self.settings = settings.stored(checkpoint, named) or {}
+
+    def _read(self, named: Path) -> None:
+        checkpoint = checkpoints.load(self._path)
+        if "lr_schedulers" not in checkpoint:
+            raise UserError(f"{self._path} holds weights only. To start a new run from it, use --model.init_from.")
+        self._step, self._header = checkpoint["global_step"], checkpoint.get(checkpoints.HEADER, {})
+        self._parent = _run_of(named)
+        decided = imported.settings_in(checkpoint)
+        self.is_imported, self.settings = bool(decided), decided or settings.stored(checkpoint, named) or {}
         if self._parent and (record_of(self._parent) or {}).get("step") == self._step:
             log.warning("%s branched from this checkpoint, which holds none of its changes.", self._parent)
             self.settings = parent_settings(self._parent)
 
-    def _require_same(self) -> None:
+    def _require_same(self) -> Record:
         run_dir = self._directory.path
         if (record := record_of(run_dir)) is None:
             raise UserError(f"{run_dir} already holds a run. A branch needs a new --run_dir.")
@@ -131,10 +145,12 @@ class Origin:
         if any(each not in record["skip_steps"] for each in self._skips):
             skipped = described(record["skip_steps"]) or "none"
             raise UserError(f"The steps that {run_dir} skips are {skipped}. To skip others, branch again.")
+        return record
 
-    def create(self) -> None:
+    def create(self, data: object = None) -> None:
         """Fill the directory, which is claimed and clear. Its checkpoint comes last, and makes it a run."""
         run_dir, parent = self._directory.path, self._parent
+        converted = self._foreign.checkpoint(data) if self._foreign else None
         inherited = [each for each in self._header.get("skip_steps", []) if each[1] > self._step]
         record = {
             "parent": parent and str(parent),
@@ -143,6 +159,7 @@ class Origin:
             "step": self._step,
             "skip_steps": sorted(inherited + self._skips),
             "changes": {},
+            **({imported.KEY: True} if self.is_imported else {}),
         }
         self._had_config = (run_dir / settings.FILE).exists()
         if settings.is_as_written(run_dir):  # which the branch's own would replace without a word
@@ -154,7 +171,10 @@ class Origin:
                 shutil.copyfile(parent / METRICS, temporary)
             MetricsFile(run_dir / METRICS).rewind(self._header.get("metrics_row", {}))
         folder = self._directory.checkpoints
-        if self._path.is_file():
+        if converted is not None:
+            with replacing(folder.path_of_step(self._step)) as temporary, temporary.open("wb") as file:
+                torch.save(converted, file)
+        elif self._path.is_file():
             folder.adopt(self._path, self._step)
         if not folder.candidates() or checkpoints.load(folder.candidates()[0])["global_step"] != self._step:
             self.discard()

@@ -85,8 +85,8 @@ def _damage(path: Path, stamp: tuple[int, ...]) -> str | None:
     return entry and f"is damaged: its entry {entry.partition('/')[2]} does not match its checksum"
 
 
-def load(path: Path) -> dict[str, Any]:
-    """Verify a checkpoint, and open it without running code from it. Tensors take memory only when used."""
+def read(path: Path) -> Any:
+    """Verify a file of torch's, and open it without running code from it. Tensors take memory only when used."""
     if not path.is_file():
         raise UserError(f"There is no checkpoint at {path}.")
     with explained(f"Cannot read {path}"):
@@ -95,7 +95,7 @@ def load(path: Path) -> dict[str, Any]:
     if damage:
         raise DamagedCheckpointError(f"{path} {damage}.")
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         kinds = f" ({found[1]})" if (found := re.search(r"GLOBAL (\S+)", str(error))) else ""
         raise UserError(
@@ -108,7 +108,15 @@ def load(path: Path) -> dict[str, Any]:
                 "Give the job more memory."
             ) from error
         raise DamagedCheckpointError(f"{path} is not a checkpoint.") from error
-    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+
+
+def is_lightnings(contents: object) -> bool:
+    return isinstance(contents, dict) and "state_dict" in contents
+
+
+def load(path: Path) -> dict[str, Any]:
+    """What `read` gives, if that is a checkpoint in a format that this release knows."""
+    if not is_lightnings(checkpoint := read(path)):
         raise DamagedCheckpointError(f"{path} is not a Lightning checkpoint.")
     check_format(checkpoint, path)
     return checkpoint
@@ -165,7 +173,7 @@ class CheckpointFolder:
         matches = (_STEP_NAME.fullmatch(path.name) for path in self.path.glob("step-*.ckpt"))
         return dict(sorted((int(match[1]), self.path / match[0]) for match in matches if match))
 
-    def _path_of(self, step: int) -> Path:
+    def path_of_step(self, step: int) -> Path:
         return self.path / f"step-{step:08d}.ckpt"
 
     def _has_stray_last(self) -> bool:
@@ -200,7 +208,7 @@ class CheckpointFolder:
 
     def publish(self, step: int, keep: int | None, milestone: str | None = None) -> None:
         """Give the staged checkpoint its name, and drop all but the newest `keep`. A milestone's name stays."""
-        path = self._path_of(step)
+        path = self.path_of_step(step)
         sync(self.staging)
         if milestone is not None:
             _link_or_copy(self.staging, self.path / f"{milestone}.ckpt")
@@ -227,7 +235,7 @@ class CheckpointFolder:
 
     def adopt(self, source: Path, step: int) -> None:
         """Make `source`, which holds `step`, this folder's checkpoint of that step."""
-        path = self._path_of(step)
+        path = self.path_of_step(step)
         if path.exists() and not _is_same(source, path):
             log.warning("%s takes the place of %s, which is kept as %s.", source, path, set_aside(path))
         if not path.exists():

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from selftaught.errors import UserError, require_at_least
+from selftaught.errors import UserError, listed, require_at_least
 from selftaught.files.records import read_json
 from selftaught.sampling.base import MASTERY_LOSS, MAX_LEVEL, Sampler, Topic
 
@@ -85,7 +85,8 @@ class Curiosity(Sampler):
 
     def begin_run(self) -> None:
         if self.start_from is not None:
-            self._import(Path(self.start_from).expanduser())
+            path = Path(self.start_from).expanduser()
+            self.take_over(read_json(path), str(path))
 
     def scores(self) -> np.ndarray:
         return np.array(
@@ -161,8 +162,8 @@ class Curiosity(Sampler):
         present = state["visiting"] in self.profiles
         self.visiting, self.visit_losses = (state["visiting"], list(state["visit_losses"])) if present else (None, [])
 
-    def _import(self, path: Path) -> None:
-        state = read_json(path)
+    def take_over(self, state: Any, path: str) -> None:
+        """Go on from the original's engine. `state` is what its `motor_v3.json` at `path` holds."""
         try:
             records = state["temas"]
             now = max((float(record.get("ultima_vez", 0)) for record in records.values()), default=0.0)
@@ -178,7 +179,7 @@ class Curiosity(Sampler):
             self.level = int(state.get("nivel_actual", 1))
             self.masteries = int(state.get("temas_dominados", 0))
             self.recent = [str(name) for name in state.get("cola_reciente", [])][-_RESTING:]
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise UserError(f"{path} is not a motor_v3.json state file ({type(error).__name__}: {error}).") from error
         if unknown := sorted(records.keys() - self.profiles.keys()):
-            log.warning("%s has topics that the library lacks, which are ignored: %s", path, unknown)
+            log.warning("%s has topics that the library lacks, which are ignored: %s.", path, listed(unknown))

@@ -8,6 +8,8 @@ It departs from the original where that was at fault:
 - The zone table is filled from the tokenizer, and the modulators keep their zero start.
 - Re-routing applies one sigmoid. Two confined the new gates to between 0.5 and 0.73.
 - The cache keeps the convolution's last inputs, and evaluation has no norm cap, so every path gives the same logits.
+
+Weights that the original trained need its two sigmoids and its cap, which `original` brings back.
 """
 
 import json
@@ -34,8 +36,6 @@ PRESETS = {
     "v3": Shape(width=640, levels=5, heads=8, kv_heads=2, hidden=1706, lateral_width=128, context=4096),
     "large": Shape(width=768, levels=6, heads=12, kv_heads=3, hidden=2048, lateral_width=192, context=4096),
 }
-_KERNEL = 32
-_LEVELS_BEFORE_EXIT = 2
 _EXIT_STRIDE = 8  # a target for the exit head costs a row of logits per level, so only some positions get one
 
 
@@ -49,16 +49,24 @@ class Pampar(Architecture):
         levels: The number of levels.
         heads: Query heads.
         kv_heads: Key and value heads.
-        hidden: The width inside the shared feed-forward block.
+        hidden: The width inside a feed-forward block.
         lateral_width: The width of the links between streams.
         dropout: Applied to embeddings, attention and each stream's update.
         gradient_checkpointing: Recompute each level in the backward pass, to save memory.
-        exit_threshold: Outside training, a token leaves once its exit confidence passes this, after at least two
-            levels. The original uses 0.9. Null runs every level.
+        exit_threshold: Outside training, a token leaves once its exit confidence passes this, after `min_levels`.
+            The original uses 0.9. Null runs every level.
         vocab_size: Null follows the tokenizer. A number refuses any tokenizer of another size.
+        max_context: The most tokens that the network may be asked to read.
+        min_levels: The fewest levels that a token passes before it may leave early.
+        shared_ffn: The streams share one feed-forward block, and each modulates its output. False gives each its own.
+        modulator_width: The width inside each stream's modulator.
+        zone_window: How many tokens, up to the current one, the convolution over zones reads.
+        table_weight: The token table's share in a token's zones. The rest is learned.
+        original: Re-route through two sigmoids, as PAMPAr-Coder does and as the weights in its files need.
+        norm_cap: Outside training, cap each stream's norm at 50, doubled at each level. Null follows `original`.
     """
 
-    CHANGEABLE = (*Architecture.CHANGEABLE, "exit_threshold")
+    CHANGEABLE = (*Architecture.CHANGEABLE, "exit_threshold", "max_context", "min_levels", "norm_cap")
 
     preset: Literal["small", "v3", "large"] = "v3"
     width: int | None = None
@@ -71,16 +79,26 @@ class Pampar(Architecture):
     gradient_checkpointing: bool = True
     exit_threshold: float | None = None
     vocab_size: int | None = None
+    max_context: int | None = None
+    min_levels: int = 2
+    shared_ffn: bool = True
+    modulator_width: int = 128
+    zone_window: int = 32
+    table_weight: float = 0.8
+    original: bool = False
+    norm_cap: bool | None = None
 
     def __post_init__(self) -> None:
-        require_at_least(1, **self.shape._asdict())
-        require_fraction(dropout=self.dropout, exit_threshold=self.exit_threshold)
+        require_at_least(1, max_context=self.max_context, min_levels=self.min_levels, zone_window=self.zone_window)
+        require_at_least(1, **{name: size for name, size in self.shape._asdict().items() if name != "shared_ffn"})
+        require_fraction(dropout=self.dropout, exit_threshold=self.exit_threshold, table_weight=self.table_weight)
         require_heads(self.shape.width, self.shape.heads, self.shape.kv_heads)
 
     @property
     def shape(self) -> Shape:
         given = {name: size for name, size in asdict(self).items() if name in Shape._fields and size is not None}
-        return PRESETS[self.preset]._replace(**given)
+        preset = PRESETS[self.preset]
+        return preset._replace(**given, context=self.max_context or preset.context)
 
     def build(self, tokenizer: Tokenizer, context: int) -> "PamparNetwork":
         require_vocab_size(self.vocab_size, tokenizer)
@@ -101,7 +119,7 @@ class Pampar(Architecture):
 class PamparCache:
     levels: list[KeyValues]
     zones: torch.Tensor | None = None
-    """The convolution's latest inputs, [rows, 52, 31]."""
+    """The convolution's latest inputs, [rows, 52, zone_window - 1]."""
 
 
 class PamparNetwork(Network):
@@ -114,9 +132,12 @@ class PamparNetwork(Network):
         self.register_buffer("table", table)
         self.embedding = nn.Embedding(len(table), shape.width)
         self.zone_guess = mlp(shape.width, shape.width // 2, ZONES, nn.GELU())
-        self.zone_context = nn.Conv1d(ZONES, ZONES, _KERNEL, groups=ZONES, bias=False)
+        self.zone_context = nn.Conv1d(ZONES, ZONES, settings.zone_window, groups=ZONES, bias=False)
         self.route = nn.Linear(STREAMS, STREAMS, bias=False)
-        self.levels = nn.ModuleList(Level(shape, index, settings.dropout) for index in range(shape.levels))
+        capped = settings.original if settings.norm_cap is None else settings.norm_cap
+        self.levels = nn.ModuleList(
+            Level(shape, index, settings.dropout, settings.original, capped) for index in range(shape.levels)
+        )
         self.norm = Norm(shape.width)
         self.dropout = nn.Dropout(settings.dropout)
         for name, module in self.named_modules():
@@ -128,13 +149,15 @@ class PamparNetwork(Network):
         return PamparCache([KeyValues() for _ in self.levels])
 
     def _zones(self, tokens: torch.Tensor, x: torch.Tensor, cache: PamparCache | None) -> torch.Tensor:
-        own = (0.8 * self.table[tokens].to(x.dtype) / 255 + 0.2 * self.zone_guess(x).sigmoid()).transpose(1, 2)
+        share = self.settings.table_weight
+        own = share * self.table[tokens].to(x.dtype) / 255 + (1 - share) * self.zone_guess(x).sigmoid()
+        own = own.transpose(1, 2)
         if cache is None or cache.zones is None:
-            padded = F.pad(own, (_KERNEL - 1, 0))
+            padded = F.pad(own, (self.settings.zone_window - 1, 0))
         else:
             padded = torch.cat([cache.zones, own], dim=-1)
         if cache is not None:
-            cache.zones = padded[..., 1 - _KERNEL :]
+            cache.zones = padded[..., tokens.shape[1] :]
         return self.zone_context(padded).transpose(1, 2)
 
     def _logits(self, streams: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
@@ -174,7 +197,7 @@ class PamparNetwork(Network):
             else:
                 streams = torch.where(active[..., None, None], new_streams, streams)
                 gates = torch.where(active[..., None], new_gates, gates)
-                if index + 1 >= _LEVELS_BEFORE_EXIT:
+                if index + 1 >= self.settings.min_levels:
                     active = active & (exit_logit.sigmoid() <= threshold)
             if self.training:
                 exit_logits.append(exit_logit[sampled])

@@ -1,6 +1,6 @@
-"""One level of Pampar: shared attention, four modulated streams, and lateral mixing among them."""
+"""One level of Pampar: shared attention, four streams with their feed-forward blocks, and lateral mixing among them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from selftaught.language.networks.zones import TERRITORIES, ZONES
 from selftaught.machine.cpu import Linear
 
 STREAMS = len(TERRITORIES)
+_FIRST_CAP = 50.0
 
 
 class Shape(NamedTuple):
@@ -21,6 +22,8 @@ class Shape(NamedTuple):
     hidden: int
     lateral_width: int
     context: int
+    modulator_width: int = 128
+    shared_ffn: bool = True
 
 
 class Norm(nn.RMSNorm):
@@ -52,10 +55,27 @@ def _rotate(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
     return torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1).flatten(-2).to(heads.dtype)
 
 
+def _swiglu(block: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    layers: Any = block
+    return layers.down(F.silu(layers.gate(x)) * layers.up(x))
+
+
+def _give_swiglu(block: nn.Module, shape: Shape) -> nn.Module:
+    block.gate = Linear(shape.width, shape.hidden)
+    block.up = Linear(shape.width, shape.hidden)
+    block.down = Linear(shape.hidden, shape.width)
+    return block
+
+
 class Level(nn.Module):
-    def __init__(self, shape: Shape, index: int, dropout: float) -> None:
+    def __init__(
+        self, shape: Shape, index: int, dropout: float, two_sigmoids: bool = False, norm_cap: bool = False
+    ) -> None:
         super().__init__()
         width = shape.width
+        self.shared_ffn = shape.shared_ffn
+        self.two_sigmoids = two_sigmoids
+        self.cap = _FIRST_CAP * 2**index if norm_cap else None
         self.head_width = width // shape.heads
         self.depth = index / max(shape.levels - 1, 1)
         self.size = shape.levels / 10
@@ -67,10 +87,13 @@ class Level(nn.Module):
         self.reroute = Linear(width, ZONES)
         self.exit_head = Linear(width, 1)
         self.stream_norms = nn.ModuleList(Norm(width) for _ in range(STREAMS))
-        self.gate = Linear(width, shape.hidden)
-        self.up = Linear(width, shape.hidden)
-        self.down = Linear(shape.hidden, width)
-        self.modulators = nn.ModuleList(mlp(ZONES + 2 * STREAMS + 3, 128, 2 * width, nn.SiLU()) for _ in range(STREAMS))
+        if shape.shared_ffn:
+            _give_swiglu(self, shape)
+            self.modulators = nn.ModuleList(
+                mlp(ZONES + 2 * STREAMS + 3, shape.modulator_width, 2 * width, nn.SiLU()) for _ in range(STREAMS)
+            )
+        else:
+            self.ffns = nn.ModuleList(_give_swiglu(nn.Module(), shape) for _ in range(STREAMS))
         self.laterals = nn.ModuleList(
             mlp((STREAMS - 1) * width, shape.lateral_width, width, nn.SiLU()) for _ in range(STREAMS)
         )
@@ -82,6 +105,12 @@ class Level(nn.Module):
 
     def _keys_and_values(self, normed: torch.Tensor, angles: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return _rotate(self._heads(self.key, normed), angles), self._heads(self.value, normed)
+
+    def _situation(self, seen: torch.Tensor, zones: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+        """What every stream's modulator reads."""
+        confidence = self.exit_head(seen).sigmoid().detach()
+        depth, size = torch.full_like(confidence, self.depth), torch.full_like(confidence, self.size)
+        return torch.cat([zones, gates, depth, confidence, size], dim=-1)
 
     def forward(
         self,
@@ -105,22 +134,26 @@ class Level(nn.Module):
         mixed = attend(queries, *self._keys_and_values(normed, angles), cache, self.dropout.p * self.training)
         attended = self.dropout(self.output(mixed))
 
-        gates = 0.7 * gates + 0.3 * pool(self.reroute(combined + attended)).sigmoid()
-        confidence = self.exit_head(combined + attended).sigmoid().detach()
-        depth, size = torch.full_like(confidence, self.depth), torch.full_like(confidence, self.size)
-        situation = torch.cat([zones, gates, depth, confidence, size], dim=-1)
+        guess = self.reroute(combined + attended)
+        gates = 0.7 * gates + 0.3 * pool(guess.sigmoid() if self.two_sigmoids else guess).sigmoid()
+        situation = self._situation(combined + attended, zones, gates) if self.shared_ffn else None
         identities = torch.eye(STREAMS, dtype=gates.dtype, device=gates.device)
 
         own = list(streams.unbind(-2))
-        for index, (norm, modulator) in enumerate(zip(self.stream_norms, self.modulators, strict=True)):
-            x = norm(own[index] + attended)
-            update = self.dropout(self.down(F.silu(self.gate(x)) * self.up(x)))
-            scale, shift = modulator(torch.cat([situation, identities[index].expand_as(gates)], dim=-1)).chunk(2, -1)
-            own[index] = own[index] + self.dropout(gates[..., index, None] * ((1 + scale) * update + shift))
+        for index, norm in enumerate(self.stream_norms):
+            update = self.dropout(_swiglu(self if self.shared_ffn else self.ffns[index], norm(own[index] + attended)))
+            if situation is not None:
+                read = torch.cat([situation, identities[index].expand_as(gates)], dim=-1)
+                scale, shift = self.modulators[index](read).chunk(2, -1)
+                update = (1 + scale) * update + shift
+            own[index] = own[index] + self.dropout(gates[..., index, None] * update)
 
         gated = [stream * gates[..., index, None] for index, stream in enumerate(own)]
         for index, lateral in enumerate(self.laterals):
             others = torch.cat(gated[:index] + gated[index + 1 :], dim=-1)
             own[index] = own[index] + self.lateral_scales[index] * lateral(others)
         streams = torch.stack(own, dim=-2)
+        if self.cap is not None and not self.training:
+            norms = torch.linalg.vector_norm(streams.float(), dim=-1, keepdim=True)
+            streams = streams * (self.cap / norms.clamp(min=self.cap)).to(streams.dtype)
         return streams, gates, self.exit_head(combine(streams, gates).detach()).squeeze(-1)
