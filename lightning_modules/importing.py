@@ -61,7 +61,7 @@ def as_checkpoint(file: OriginalFile, data: object = None) -> dict[str, Any]:
 
 def design_at(path: Path) -> Any:
     """What the file, checkpoint or run says of its network. Any fault is left for whatever loads the weights."""
-    for each in checkpoints.CheckpointFolder(path).candidates() if path.is_dir() else [path]:
+    for each in [path] if path.is_file() else checkpoints.CheckpointFolder(path).candidates():
         with suppress(UserError):
             if file := original_at(each):
                 return class_paths.describe(file.architecture)
@@ -144,7 +144,7 @@ class _Parent:
         names = {id(weight): name for name, weight in network.named_parameters()}
         groups = [group for group in parameter_groups(network, len(network.table)).values() if group]
         held = enumerate(saved.state.get(names[id(weight)]) for group in groups for weight in group)
-        arguments = {"weight_decay": saved.weight_decay, "foreach": True}
+        arguments: dict[str, Any] = {"weight_decay": saved.weight_decay, "foreach": True}
         optimizer = torch.optim.AdamW([{"params": group} for group in groups], saved.lr, saved.betas, **arguments)
         return optimizer.state_dict() | {"state": {number: state for number, state in held if state}}
 

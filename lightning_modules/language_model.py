@@ -221,8 +221,8 @@ class LanguageModel(Learner):
         self.tokenizer, self.context = self.source.tokenizer, self.source.context
 
     def configure_model(self) -> None:
-        if not self._built and self._trainer is not None and getattr(self.source, "has_checkpoint", False):
-            self.settle_design(self.source.run_dir)
+        if not self._built and self._trainer is not None and (run_dir := getattr(self.source, "run_dir", None)):
+            self.settle_design(run_dir)
         super().configure_model()
 
     def settle_design(self, weights: Path, named: Collection[str] = ()) -> Any:

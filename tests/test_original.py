@@ -136,9 +136,7 @@ def test_a_file_without_a_config_is_the_preset_v3(shared, count):
 
 FAULTS = {
     "no config, so the preset V3": lambda c: c.pop("config"),
-    r"tok_emb.weight is \[300, 16\], where its config asks for \[300, 32\]": lambda c: c["config"].update(
-        dim=32
-    ),
+    r"tok_emb.weight is \[300, 16\], where its config asks for \[300, 32\]": lambda c: c["config"].update(dim=32),
     "dim is '16', and must be a whole number": lambda c: c["config"].update(dim="16"),
     "ffn_mult is nan": lambda c: c["config"].update(ffn_mult=float("nan")),
     "n_streams is 3": lambda c: c["config"].update(n_streams=3),

@@ -109,12 +109,13 @@ class Origin:
             return
         named = checkpoints.locate(self._given)
         self.path, self._path = named, named.resolve()  # a parent that is training moves its link
+        self._parent: Path | None = None
+        self._header: dict[str, Any] = {}
         self._foreign = imported.parent_at(named)
         self.is_imported = self._foreign is not None
         if self._foreign is None:
             self._read(named)
         else:
-            self._parent, self._header = None, {}
             self._step, self.settings = self._foreign.step, self._foreign.settings
         if early := [each for each in self._skips if each[0] <= self._step]:
             raise UserError(
@@ -152,7 +153,7 @@ class Origin:
         run_dir, parent = self._directory.path, self._parent
         converted = self._foreign.checkpoint(data) if self._foreign else None
         inherited = [each for each in self._header.get("skip_steps", []) if each[1] > self._step]
-        record = {
+        record: Record = {
             "parent": parent and str(parent),
             "branch_from": str(self._given),
             "checkpoint": str(self._path),
