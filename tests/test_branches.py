@@ -259,7 +259,7 @@ def test_a_parent_that_trains_on_meanwhile_and_a_branchs_first_checkpoint(cli, f
         link.symlink_to(Path(at(step)).name)
 
     point_at(3)
-    monkeypatch.setattr(branches.Origin, "create", lambda origin: point_at(6) or create(origin))
+    monkeypatch.setattr(branches.Origin, "create", lambda *given: point_at(6) or create(*given))
     cli(*branch(link, "--model.lr", 0.5, "--trainer.max_steps", 4))
     assert (checkpoint_of("child")["global_step"], group_of("child")["lr"]) == (4, 0.5)
     assert "holds none of its changes" in cli(*branch(at(3, "child"), "--trainer.max_steps", 4, to="next")).err
