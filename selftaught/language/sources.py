@@ -22,6 +22,7 @@ HUB_NAME = re.compile(
     r"(?P<scheme>hf://datasets/)?(?P<repo>\w[-\w.]*/[-\w.]+)(@(?P<revision>[^:]+))?(:(?P<choice>.+))?"
 )
 _NOT_TEXT = re.compile(r"(image|audio|video)/|application/(zip|x-tar|pdf)")
+PATIENCE_SECONDS = 10
 _BATCH_ROWS = 256
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ def from_hub(name: re.Match[str]) -> tuple[Path, Selection]:
 
     repo = name["repo"]
     with _explained(name):
-        root = _snapshot(repo, name["revision"], [CARD])
+        root = _snapshot(repo, name["revision"], [CARD, ".gitattributes"])  # a pattern that finds nothing is warned of
         try:
             sizes = {each.path: each.size for each in hub.get_cached_repo_tree(repo, **_at(root.name))}
             caveat = ""
@@ -77,7 +78,12 @@ def _snapshot(repo: str, revision: str | None, patterns: list[str]) -> Path:
     with suppress(hub.errors.CachedRepoTreeNotFoundError, hub.errors.LocalEntryNotFoundError):
         hub.get_cached_repo_tree(repo, **_at(revision))  # without which a part would pass for the whole
         return Path(hub.snapshot_download(repo, allow_patterns=patterns, local_files_only=True, **_at(revision)))
-    return Path(hub.snapshot_download(repo, allow_patterns=patterns, **_at(revision)))
+    try:
+        hub.dataset_info(repo, revision=revision, timeout=PATIENCE_SECONDS)  # the download itself would wait for ever
+        offline = False
+    except Exception as error:
+        offline = not isinstance(error, hub.errors.HfHubHTTPError)
+    return Path(hub.snapshot_download(repo, allow_patterns=patterns, local_files_only=offline, **_at(revision)))
 
 
 @contextmanager
@@ -124,7 +130,7 @@ def from_memory(corpus: Any) -> tuple[Path, Selection]:
         if part.format["type"] == "custom":
             raise UserError("corpus has a transform, which would not be applied. Use `map` for `with_transform`.")
     root = cache_root() / "datasets"
-    files = {(str(name), "data.arrow"): _written(part, root) for name, part in parts.items()}
+    files = {(str(name), "train.arrow"): _written(part, root) for name, part in parts.items()}
     return root, Selection(dict(files), declared=0)
 
 
