@@ -16,10 +16,10 @@ from selftaught.language import contents
 from selftaught.language.batches import Reader
 from selftaught.language.clusters import clusters_of
 from selftaught.language.corpus import Corpus
-from selftaught.language.documents import Fields
-from selftaught.language.file_order import FILE_ORDER
+from selftaught.language.documents import USUAL_FIELDS, Fields
 from selftaught.language.holdout import Holdout
 from selftaught.language.ledger import Arrangement, SurveyedTopic
+from selftaught.language.library import find_library
 from selftaught.language.streams import Streams
 from selftaught.language.token_arrays import character_tokenizer, tokenizer_beside
 from selftaught.language.tokenizer import (
@@ -88,18 +88,19 @@ class Texts(Experience):
                 self.tokenizer = kept
             if kept and trainer.state.fn == "predict":
                 return
-        corpus = Corpus(self.corpus, self.holdout, fields=self.fields)
-        if self.clusters:  # whose topics owe nothing to the files', and neither should the tokenizer
-            corpus = corpus.arranged(Arrangement(pooled=True))
+        corpus = self._as_begun(stored.get(CHECKPOINT_KEY, {}).get("shared", {})) or self._read()
         if not hasattr(self, "tokenizer"):
             self.tokenizer = self._choose_tokenizer(corpus)
         if self.clusters:
-            corpus = corpus.arranged(
-                Arrangement(clusters_of(corpus, self.clusters, self.run_dir, trainer.is_global_zero))
-            )
-        self._usual = corpus
-        self._adopt(self._as_begun(corpus, stored.get(CHECKPOINT_KEY, {}).get("shared", {})))
+            labeller = clusters_of(corpus, self.clusters, self.run_dir, trainer.is_global_zero)
+            corpus = corpus.arranged(Arrangement(labeller))
+        self._adopt(corpus)
         self._trace(self._starting_state())
+
+    def _read(self) -> Corpus:
+        corpus = Corpus(self.corpus, self.holdout, fields=self.fields)
+        # Clusters owe nothing to the files' topics, and so neither should the tokenizer.
+        return corpus.arranged(Arrangement(pooled=True)) if self.clusters else corpus
 
     def _own_checkpoint(self) -> dict[str, Any]:
         for path in checkpoints.CheckpointFolder(self.run_dir).candidates() if self.run_dir else ():
@@ -107,21 +108,24 @@ class Texts(Experience):
                 return checkpoints.load(path)
         return {}
 
-    def _as_begun(self, corpus: Corpus, state: dict[str, Any]) -> Corpus:
-        """A run that began in the order of its files keeps that order, for as long as they are its files."""
-        if "library" not in state or state.get("order") == "hash" or self.clusters or self.fields.topic:
-            return corpus
-        filed = corpus.arranged(FILE_ORDER)
-        same = [state["library"].get(topic.name) == topic.fingerprint for topic in filed.topics]
-        has_splits = any(split.bytes for topic in corpus.topics for split in topic.splits[1:])
-        if not any(same) or (has_splits and not all(same)):
-            return corpus
-        if has_splits:
-            filed.notes = [
-                *corpus.notes,
-                "This run began without the corpus's own splits, and goes on training on them.",
-            ]
-        return filed
+    def _as_begun(self, state: dict[str, Any]) -> Corpus | None:
+        """A run that began under the legacy rules keeps them, for as long as some of its topics are as they were."""
+        if "library" not in state or not _is_legacy(state) or self.clusters or self.fields != USUAL_FIELDS:
+            return None
+        if (corpus := self._by_legacy_rules(self.holdout)) is None:
+            return None
+        same = [state["library"].get(topic.name) == topic.fingerprint for topic in corpus.topics]
+        with suppress(UserError):
+            if any(same) and find_library(self.corpus).splits:
+                if not all(same):
+                    return None
+                corpus.notes.append("This run began with no regard for the corpus's splits, and goes on so.")
+        return corpus if any(same) else None
+
+    def _by_legacy_rules(self, holdout: Holdout) -> Corpus | None:
+        with suppress(UserError):
+            return Corpus(self.corpus, holdout, fields=Fields(legacy=True))
+        return None
 
     def _adopt(self, corpus: Corpus) -> None:
         packed, notes = corpus.packed(self.tokenizer), list(corpus.notes)
@@ -145,9 +149,8 @@ class Texts(Experience):
 
     def _trace(self, state: dict[str, Any]) -> None:
         def as_seen(holdout: Holdout) -> list[SurveyedTopic]:
-            corpus = self.surveyed.arranged(Arrangement() if state.get("order") == "hash" else FILE_ORDER)
-            corpus.holdout = holdout
-            return corpus.topics
+            corpus = self._by_legacy_rules(holdout) if _is_legacy(state) else self.surveyed
+            return corpus.topics if corpus else []
 
         if "library" in state:
             self._ancestry.load(state, as_seen)
@@ -214,7 +217,7 @@ class Texts(Experience):
         return {f"topic {name}": fingerprint for name, fingerprint in self._fingerprints.items()}
 
     def shared_state(self) -> dict[str, Any]:
-        order = "hash" if self.surveyed.arrangement.by_hash else "file"
+        order = "file" if self.surveyed.fields.legacy else "hash"
         return {
             "library": self._fingerprints,
             "holdout": astuple(self.holdout),
@@ -228,7 +231,7 @@ class Texts(Experience):
     def check_shared_state(self, state: dict[str, Any]) -> None:
         if not self.streams or "library" not in state:
             return
-        if (begun := self._as_begun(self._usual, state)).arrangement != self.surveyed.arrangement:
+        if not self.surveyed.fields.legacy and (begun := self._as_begun(state)):
             self._adopt(begun)  # a script names its checkpoint only after the data is prepared
         known = state["library"].keys() & self.streams.keys()
         if known and tuple(state["holdout"]) != astuple(self.holdout) and self._branch is None:
@@ -241,6 +244,10 @@ class Texts(Experience):
                 "These topics have changed since training, so their scores may cover trained text: %s.", listed(changed)
             )
         self._trace(state)
+
+
+def _is_legacy(state: dict[str, Any]) -> bool:
+    return state.get("order") != "hash"
 
 
 def _tokenizer_of(checkpoint: dict[str, Any], run_dir: Path) -> Tokenizer | None:

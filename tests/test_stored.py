@@ -3,15 +3,21 @@
 import json
 import platform
 import shutil
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
 import torch
 from c_programs import needs
+from lightning.pytorch import Trainer
 from stored import STORED
-from support import checkpoint_of, rows_of
+from support import checkpoint_of, latest_result, rows_of
+from test_corpus import CHARACTERS, HOLDOUT, numbered, write
 
 import selftaught
+from selftaught.datamodules import Curriculum
+from selftaught.language.corpus import Corpus
+from selftaught.language.documents import Fields
 from selftaught.run.checkpoints import FORMAT_VERSION
 from selftaught.unroll.store import Store
 
@@ -61,3 +67,33 @@ def test_a_stored_run_resumes_as_it_would_have_gone_on(cli, stored, number, name
 def test_a_stored_measurement_is_found(stored, monkeypatch):
     monkeypatch.setattr(platform, "node", lambda: "example")
     assert Store("store").remember("times", "key", "search", pytest.fail) == {"seconds": [[0.5, 0.25]]}
+
+
+@pytest.mark.quick
+def test_a_run_without_an_order_finds_the_streams_and_fingerprints_of_its_release():
+    """The expected digests are that release's own."""
+    book = "".join(f"línea {index}\n" for index in range(20_000))
+    write("old/a-b.jsonl", numbered(40_000) + numbered(50))
+    write("old/a/1.jsonl", [book, "a short one"])
+    write("old/a/2.jsonl", [book])
+    corpus = Corpus("old", HOLDOUT, fields=Fields(legacy=True))
+    found = [
+        (topic.name, topic.fingerprint[:8], *(sha256(each.read(0, len(each))).hexdigest()[:8] for each in streams))
+        for topic, streams in zip(corpus.topics, corpus.streams(CHARACTERS), strict=True)
+    ]
+    assert found == [
+        ("a", "f947e9d8", "5b4d6378", "b57df187", "41207668"),
+        ("a-b", "32554442", "40420f95", "6faa1b3b", "e0818267"),
+    ]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("number", [1])
+def test_such_a_run_keeps_its_order_in_a_script_and_in_its_later_checkpoints(cli, stored):
+    cli("fit", "--run_dir", "curriculum", "--trainer.max_steps", 7)
+    assert checkpoint_of("curriculum")["experience"]["shared"]["order"] == "file"
+    cli("test", "--run_dir", "curriculum")
+    data = Curriculum("library", tokenizer="curriculum", context=16, batch_size=3)
+    trainer = Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    (found,) = trainer.test(selftaught.load("curriculum"), data, "curriculum/checkpoints/last.ckpt", verbose=False)
+    assert found["test/loss"] == pytest.approx(latest_result("curriculum")["test/loss"], rel=1e-6)

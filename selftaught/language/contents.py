@@ -1,5 +1,7 @@
 """The table that shows what a corpus has become, before anything is trained on it."""
 
+import re
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,8 +15,9 @@ from selftaught.language.survey import SPLITS
 from selftaught.language.tokenizer import Tokenizer
 from selftaught.machine.console import printable
 
-_OPENING, _REASONS = 48, 2
+_OPENING, _REASON, _REASONS = 48, 48, 2
 _NO_TOPIC = "(no topic)"
+_SKIPPED = re.compile(r": skipped(,| (?P<count>[\d,]+) records? whose) (?P<why>[^;]*)")
 
 
 class Line(NamedTuple):
@@ -36,8 +39,10 @@ def lines_of(corpus: Corpus, packed: Packed, tokenizer: Tokenizer) -> list[Line]
     """One for each topic. A record that could not be read has a topic only where its file gives one."""
     by_file = corpus.fields.topic is None and corpus.arrangement.labeller is None
     left_out: dict[str, Counter[str]] = defaultdict(Counter)
-    for source in corpus.sources:
-        left_out[source.topic if by_file else _NO_TOPIC].update(source.survey.left_out)
+    for survey, name, _ in corpus.sources:
+        of_file = [note for note in survey.notes if note.startswith(f"{survey.path}: ")]
+        left_out[name if by_file else _NO_TOPIC].update(_skipped(of_file) + Counter(survey.left_out))
+    left_out[_NO_TOPIC].update(_skipped(corpus.library_notes))
     lines = []
     for topic, streams, documents in zip(corpus.topics, packed.streams, packed.documents, strict=True):
         lost = left_out.pop(topic.name, Counter())
@@ -46,6 +51,15 @@ def lines_of(corpus: Corpus, packed: Packed, tokenizer: Tokenizer) -> list[Line]
         else:
             lines.append(Line(topic.name, documents, list(map(len, streams)), lost, _opening(streams, tokenizer)))
     return lines + [Line(name, left_out=lost) for name, lost in left_out.items() if lost]
+
+
+def _skipped(notes: Sequence[str]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for found in filter(None, map(_SKIPPED.search, notes)):
+        counts[found["why"] if found["count"] else f"file, {found['why']}"] += int(
+            (found["count"] or "1").replace(",", "")
+        )
+    return counts
 
 
 def _opening(streams: Streams, tokenizer: Tokenizer) -> str:
@@ -90,7 +104,9 @@ def _summed(name: str, lines: Sequence[Line]) -> Line:
 
 
 def _cells(line: Line) -> list[str]:
-    reasons = [f"{count:,}: {reason}" for reason, count in line.left_out.most_common(_REASONS)]
+    reasons = [
+        f"{n:,}: {textwrap.shorten(why, _REASON, placeholder='...')}" for why, n in line.left_out.most_common(_REASONS)
+    ]
     if others := sum(count for _, count in line.left_out.most_common()[_REASONS:]):
         reasons.append(f"{others:,} more")
     counts = [f"{count:,}" for count in (*line.documents, *line.tokens)]

@@ -9,15 +9,15 @@ import logging
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from selftaught.errors import UserError, listed
+from selftaught.errors import UserError
 from selftaught.files import parts
 from selftaught.files.storage import cache_root, write_atomically
 from selftaught.language import training_text
 from selftaught.language.documents import USUAL_FIELDS, Fields
 from selftaught.language.entries import digest
-from selftaught.language.file_order import as_filed
+from selftaught.language.file_order import FILE_ORDER, as_filed
 from selftaught.language.holdout import Holdout
 from selftaught.language.ledger import Arrangement, Labeller, Ledger, Source, SurveyedTopic
 from selftaught.language.library import find_library
@@ -42,7 +42,7 @@ class Corpus:
 
     def __init__(
         self,
-        path: str | Path,
+        path: Any,
         holdout: Holdout,
         cache: Path | None = None,
         fields: Fields = USUAL_FIELDS,
@@ -51,7 +51,7 @@ class Corpus:
         library = find_library(path, fields)
         self.root, self.holdout, self.fields = library.root, holdout, fields
         self.cache = (cache or cache_root()) / _CACHE_FOLDER
-        self.arrangement = Arrangement(labeller)
+        self.arrangement = FILE_ORDER if fields.legacy else Arrangement(labeller)
         self._workshop = Workshop(self.root, self.cache)
         paths = list(dict.fromkeys(path for topic in library.topics for path in topic.files))
         surveys = self._workshop.surveys(paths, fields)
@@ -60,6 +60,7 @@ class Corpus:
             for topic in library.topics
             for path in topic.files
         ]
+        self.library_notes = library.notes
         self._levels = {topic.name: topic.level for topic in library.topics}
         indexes = (self.root / name for name in ("indice.json", "index.json"))
         self._is_indexed = any(index.is_file() and index not in surveys for index in indexes)
@@ -67,8 +68,6 @@ class Corpus:
         filled = {source.topic for source in self.sources if source.survey.shards}
         if fields.topic is None:
             self.notes += [f"topic {name!r}: skipped, it holds no text" for name in self._levels if name not in filled]
-        elif unnamed := list(dict.fromkeys(each.topic for each in self.sources if None in each.survey.topics)):
-            self.notes.append(f"Documents with no {fields.topic} have their file's topic: {listed(unnamed)}.")
         if not filled:
             reasons = "".join(f"\n  {note}" for note in self.notes[:10])
             raise UserError(f"{self.root} holds no usable text. It needs text, records or token arrays.{reasons}")
@@ -79,8 +78,6 @@ class Corpus:
         other.arrangement = arrangement
         for name in ("ledger", "topics"):
             vars(other).pop(name, None)
-        if not arrangement.by_hash:  # such a run took token arrays for binary files
-            other.sources = [each for each in self.sources if not any(shard.array for shard in each.survey.shards)]
         return other
 
     @property

@@ -1,4 +1,4 @@
-"""A corpus as runs see it whose checkpoints name no order: as its files have it, and with no regard for splits."""
+"""A corpus as the runs of `legacy.py` see it: in the order of its files, and with fingerprints that depend on it."""
 
 import hashlib
 import math
@@ -23,7 +23,7 @@ def as_filed(ledger: Ledger, topics: Sequence[SurveyedTopic], holdout: Holdout) 
     if (digests := summary_of(path)) is None:
         with new_entry(path, digests := {topic.name: [] for topic in topics}):
             for source in (each for each in ledger.sources if each.survey.shards):
-                digests.setdefault(source.topic, []).extend(_digests(source.survey))
+                digests[source.topic] += _digests(source.survey)
     return [
         replace(
             topic,

@@ -12,8 +12,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from selftaught.language.entries import digest, mapped, new_entry, summary_of
+from selftaught.language.names import clean
 from selftaught.language.survey import SPLITS, Shard, Survey, require_few_topics
-from selftaught.machine.console import printable
 
 CHUNK_ROWS = 2**16
 
@@ -100,10 +100,6 @@ def _whole_documents(rows: np.ndarray) -> Iterator[slice]:
         start = end
 
 
-def topic_name(name: str) -> str:
-    return printable(name).replace("\n", "\\n")
-
-
 class Ledger:
     def __init__(self, sources: Sequence[Source], arrangement: Arrangement, cache: Path) -> None:
         self.sources, self.arrangement = sources, arrangement
@@ -172,7 +168,7 @@ class Ledger:
         else:
             present, which = np.unique(pieces["topic"][first], return_inverse=True)
             names = np.array([source.survey.topics[each] or source.topic for each in present], object)
-        known = [ids.setdefault("all" if self.arrangement.pooled else topic_name(each), len(ids)) for each in names]
+        known = [ids.setdefault("all" if self.arrangement.pooled else clean(each), len(ids)) for each in names]
         require_few_topics(ids, "The corpus")
         return np.array(known, np.uint16)[which]
 

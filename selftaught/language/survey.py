@@ -138,14 +138,15 @@ def survey(path: Path, fields: Fields, cache: Path, advance: Callable[[int], Non
     entry, summary = _entry(path, fields, cache), {"signature": _signature(path)}
     with new_entry(entry, summary) as file:
         surveyor = _Surveyor(path, file, advance)
-        summary |= surveyor.of_tokens() if file_format(path) == "tokens" else surveyor.of_text(fields)
+        is_array = file_format(path) == "tokens" and not fields.legacy
+        summary |= surveyor.of_tokens() if is_array else surveyor.of_text(fields)
     return _from_summary(path, entry, summary)
 
 
 class _Surveyor:
     def __init__(self, path: Path, file: IO[bytes], advance: Callable[[int], None]) -> None:
         self.path, self.file, self.advance = path, file, advance
-        self.unit = "line" if file_format(path) in ("text", "json") else "row"
+        self.unit = "row" if file_format(path) in ("parquet", "arrow") else "line"
         self.shards: list[tuple[str, int, int, int, int]] = []
         self.topics: dict[str | None, int] = {}
         self.left_out: Counter[str] = Counter()
@@ -162,7 +163,7 @@ class _Surveyor:
                 require_few_topics(self.topics, f"topic_field {fields.topic}")
                 self._add_text(shard, topics)
         except BinaryFileError:
-            self._skip("a binary file")
+            self.notes.append(f"{self.path}: skipped, a binary file")
         if self.broken > NAMED_LINES:
             self.notes.append(f"{self.path}: skipped {self.broken - NAMED_LINES:,} more broken {self.unit}s")
         return self._summary()
@@ -172,7 +173,7 @@ class _Surveyor:
         try:
             array = inspected(self.path, self.notes.append)
         except NotTokensError as error:
-            self._skip(str(error))
+            self.notes.append(f"{self.path}: skipped, {error}")
             return self._summary()
         tokens, starts = array.map(), range(0, array.length, _ARRAY_PIECE_TOKENS)
         table = np.zeros(len(starts), PIECE)
@@ -213,10 +214,6 @@ class _Surveyor:
             self.notes.append(f"{self.path}, {self.unit} {broken.line}: skipped, {broken.reason}")
         reason = broken.reason.partition(" (")[0]  # what follows is particular to the line
         self.left_out[reason if reason in self.left_out or len(self.left_out) < _REASONS else "other faults"] += 1
-
-    def _skip(self, reason: str) -> None:
-        self.notes.append(f"{self.path}: skipped, {reason}")
-        self.left_out[reason.partition(";")[0]] += 1
 
     def _summary(self) -> dict[str, Any]:
         topics = list(self.topics)
