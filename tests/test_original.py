@@ -214,6 +214,7 @@ def test_settings_that_leave_the_weights_their_meaning_may_change(cli):
     saved(original.contents(**ONE_LEVEL))
     start = [*RECIPE, *SMALL, "--model.init_from", FILE]
     assert cli("predict", *start, "--data.prompt", "red apple").out.startswith("red apple")
+    assert "Give it as --branch_from" in cli("fit", *RECIPE, "--ckpt_path", FILE, status=2).err
     assert "network.width 16, which is 32 here" in cli("fit", *start, "--model.network.width", 32, status=2).err
     cli("fit", *start, "--model.network.dropout", 0.1, "--data.total_steps", 1, "--run_dir", "run")  # the default
     assert load("run").network.settings == replace(load(FILE).network.settings, dropout=0.1)

@@ -19,7 +19,7 @@ from selftaught.cli.parser import Parsed
 from selftaught.cli.ranks import is_first_rank, started_with_others
 from selftaught.errors import UserError
 from selftaught.lightning_modules.base import Learner
-from selftaught.run import branches, checkpoints, settings
+from selftaught.run import branches, checkpoints, imported, settings
 from selftaught.run.directory import Directory
 from selftaught.run.protocols import Budgeted
 
@@ -117,6 +117,8 @@ def _new_run_dir(given: argparse.Namespace) -> Path:
 def _start_of(directory: Directory, named: str | None) -> _Start:
     if (path := Path(named).expanduser() if named else directory.checkpoints.newest()) is None:
         return _Start()
+    if named and imported.parent_at(path):
+        raise UserError(f"{path} is another program's. Give it as --branch_from, or as --model.init_from.")
     checkpoint = checkpoints.load(path)
     if "lr_schedulers" not in checkpoint:
         raise UserError(f"{path} holds weights only. To start a new run from it, use --model.init_from.")
