@@ -119,7 +119,7 @@ class Texts(Experience):
             if any(same) and find_library(self.corpus).splits:
                 if not all(same):
                     return None
-                corpus.notes.append("This run began with no regard for the corpus's splits, and goes on so.")
+                corpus.notes.insert(0, "This run began with no regard for the corpus's splits, and goes on so.")
         return corpus if any(same) else None
 
     def _by_legacy_rules(self, holdout: Holdout) -> Corpus | None:
@@ -128,15 +128,16 @@ class Texts(Experience):
         return None
 
     def _adopt(self, corpus: Corpus) -> None:
-        packed, notes = corpus.packed(self.tokenizer), list(corpus.notes)
+        packed, notes = corpus.packed(self.tokenizer), []
         topics = []
         for topic, streams in zip(corpus.topics, packed.streams, strict=True):
             if reason := contents.why_unusable(streams):
                 notes.append(f"topic {topic.name!r}: skipped, {reason}")
             else:
                 topics.append((topic, streams))
+        notes += corpus.notes
         if not topics:
-            reasons = "".join(f"\n  {note}" for note in notes[-10:])
+            reasons = "".join(f"\n  {note}" for note in notes[:10])
             raise UserError(f"{corpus.root} holds too little text to train on.{reasons}")
         self._begin([Topic(topic.name, topic.level, len(streams.train)) for topic, streams in topics])
         self.surveyed = corpus

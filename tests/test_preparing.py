@@ -40,9 +40,9 @@ def test_the_table_shows_what_is_trained_on_and_what_is_not(cli, fit):
     assert table == table_in(cli("prepare", *fit[1:]).err) == table_in(Path("run/topics.txt").read_text())
     documents, tokens = (list(map(int, table["a"][at : at + 3])) for at in (0, 3))
     assert (sum(documents), tokens) == (100, [10 * count for count in documents])
-    assert table["a"][6] == "2: invalid JSON; 1: text is blank"
-    assert table["a"][7].startswith(r"\x1b[2J\u202e\n0")
-    assert table["picture"][6] == "1: file, a binary file"
+    assert table["a"][7] == "2: invalid JSON; 1: text is blank"
+    assert table["a"][6].startswith(r"\x1b[2J\u202e\n0")
+    assert table["picture"][7] == "1: file, a binary file"
     assert "--data.clusters" not in said
 
 

@@ -105,6 +105,8 @@ def test_nanogpts_folder_trains_as_it_is_and_a_change_is_noticed(cli, fit):
     itos = dict(enumerate("abcdefghijklmnopqrstuvwxyz\n"))
     Path("char/meta.pkl").write_bytes(pickle.dumps({"vocab_size": 27, "itos": itos}))
     assert "4,500 training, 300 validation and 500 test tokens; a vocabulary of 27" in cli(*fit, "--run_dir", "a").err
+    with pytest.raises(UserError, match="are of its characters"):
+        whole("char", CHARACTERS, Fields())
     cli("test", "--run_dir", "a")
     assert latest_result("a")["test/tokens"] == 499
     fit += ["--data.tokenizer", "char/meta.pkl", "--run_dir", "b"]

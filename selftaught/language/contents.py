@@ -15,7 +15,7 @@ from selftaught.language.survey import SPLITS
 from selftaught.language.tokenizer import Tokenizer
 from selftaught.machine.console import printable
 
-_OPENING, _REASON, _REASONS = 48, 48, 2
+_OPENING, _REASON, _REASONS = 40, 72, 3
 _NO_TOPIC = "(no topic)"
 _SKIPPED = re.compile(r": skipped(,| (?P<count>[\d,]+) records? whose) (?P<why>[^;]*)")
 
@@ -87,9 +87,11 @@ def table(lines: Sequence[Line], most: int | None = None) -> str:
         largest = set(sorted(range(len(lines)), key=lambda place: -lines[place].tokens[0])[:most])
         rest = [line for place, line in enumerate(lines) if place not in largest]
         shown = [*(lines[place] for place in sorted(largest)), _summed(f"({len(rest):,} more)", rest)]
-    shown += [_summed("(all)", lines)] * (len(lines) > 1)
     heads = ["topic", "train docs", "val docs", "test docs", "train tokens", "val tokens", "test tokens"]
-    rows = [[*heads, "left out", "a document begins"], *map(_cells, shown)]
+    rows = [[*heads, "a document begins", "left out"], *map(_cells, shown)]
+    if len(lines) > 1:
+        total = _summed("(all)", lines)
+        rows.append([*_cells(total)[:-1], f"{total.left_out.total():,}"])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     aligns = "<>>>>>><<"
     return "\n".join(
@@ -110,7 +112,7 @@ def _cells(line: Line) -> list[str]:
     if others := sum(count for _, count in line.left_out.most_common()[_REASONS:]):
         reasons.append(f"{others:,} more")
     counts = [f"{count:,}" for count in (*line.documents, *line.tokens)]
-    return [line.name, *counts, _plain("; ".join(reasons)) or "-", _plain(line.opening.strip()[:_OPENING])]
+    return [line.name, *counts, _plain(line.opening.strip()[:_OPENING]) or "-", _plain("; ".join(reasons)) or "-"]
 
 
 def _plain(text: str) -> str:

@@ -6,6 +6,7 @@ Each stage is cached.
 import copy
 import json
 import logging
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -32,6 +33,7 @@ from selftaught.language.workshop import Workshop
 
 TOKENIZER_SAMPLE_BYTES = 2**24
 _CHECKED_BYTES = 2**18
+_OF_A_LINE = re.compile(r", (line|row) \d+: skipped")
 _CACHE_FOLDER = "text-3"  # a change to what is read from a file, or to an entry's layout, needs a new number
 
 log = logging.getLogger(__name__)
@@ -65,6 +67,7 @@ class Corpus:
         indexes = (self.root / name for name in ("indice.json", "index.json"))
         self._is_indexed = any(index.is_file() and index not in surveys for index in indexes)
         self.notes = library.notes + [note for path in paths for note in surveys[path].notes]
+        self.notes.sort(key=lambda note: bool(_OF_A_LINE.search(note)))  # only the first few are printed
         filled = {source.topic for source in self.sources if source.survey.shards}
         if fields.topic is None:
             self.notes += [f"topic {name!r}: skipped, it holds no text" for name in self._levels if name not in filled]

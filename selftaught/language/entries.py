@@ -22,9 +22,9 @@ def digest(*parts: object) -> str:
 
 
 @contextmanager
-def new_entry(path: Path, summary: dict[str, Any]) -> Iterator[IO[bytes]]:
+def new_entry(path: Path, summary: dict[str, Any], durable: bool = True) -> Iterator[IO[bytes]]:
     """Yield the file for the tables. `summary` is stored as it stands at the end."""
-    with replacing(path, durable=False) as temporary, temporary.open("w+b") as file:
+    with replacing(path, durable=durable) as temporary, temporary.open("w+b") as file:
         yield file
         position = file.seek(0, os.SEEK_END)
         file.write(json.dumps(summary).encode() + position.to_bytes(8, "little"))

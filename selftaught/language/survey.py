@@ -53,7 +53,9 @@ class Shard:
     def pieces(self) -> np.ndarray:
         pieces = np.fromfile(self.entry, PIECE, self.count, offset=self.offset)
         if _shard_digest(pieces) != self.digest:
-            raise UserError("A file of the corpus changed while it was being read. Start again once it is whole.")
+            raise UserError(
+                f"The corpus changed while it was being read. Start again; if this recurs, remove {self.entry}."
+            )
         return pieces
 
     def texts(self, chosen: np.ndarray | slice = slice(None)) -> list[str]:
@@ -136,7 +138,7 @@ def _from_summary(path: Path, entry: Path, summary: dict[str, Any]) -> Survey:
 def survey(path: Path, fields: Fields, cache: Path, advance: Callable[[int], None]) -> Survey:
     """Read the file and cache what it holds. `advance` hears of each shard's size."""
     entry, summary = _entry(path, fields, cache), {"signature": _signature(path)}
-    with new_entry(entry, summary) as file:
+    with new_entry(entry, summary, durable=False) as file:
         surveyor = _Surveyor(path, file, advance)
         is_array = file_format(path) == "tokens" and not fields.legacy
         summary |= surveyor.of_tokens() if is_array else surveyor.of_text(fields)

@@ -4,6 +4,7 @@ import io
 import pickle
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,6 +16,7 @@ from selftaught.files.text import Notice
 from selftaught.language.entries import mapped
 from selftaught.language.tokenizer import JsonTokenizer, Tokenizer
 
+_CHARACTERS_FILE = "meta.pkl"
 _HEAD_BYTES = 2**20
 _VOCABULARY_BYTES = 2**26
 _NPY = b"\x93NUMPY"
@@ -107,7 +109,7 @@ def _megatron_type(index: Path) -> str | None:
 
 def _guessed_type(head: bytes) -> str:
     """No vocabulary fills 32 bits, so wide ids show in the nearly empty upper half of each."""
-    if len(head) >= 64 and not re.search(rb"[\0-\x08]", head):
+    if len(head) >= 64 and not re.search("[\0-\x08\ufffd]", head.decode(errors="replace")[:-1]):
         raise NotTokensError("text or single bytes; give text another suffix, and save ids as .npy")
     halves = np.frombuffer(head, "<u2", len(head) // 4 * 2).reshape(-1, 2)
     low, high = halves.max(0, initial=0)
@@ -119,6 +121,12 @@ def _guessed_type(head: bytes) -> str:
 def misfits(arrays: Sequence[TokenArray], tokenizer: Tokenizer) -> list[str]:
     """Refuse ids that the tokenizer lacks, and give notes on what makes it doubtful."""
     size, notes = tokenizer.vocab_size, []
+    for path in {array.path.with_name(_CHARACTERS_FILE) for array in arrays}:
+        if _lists_other_tokens(path, tokenizer):
+            raise UserError(
+                f"The arrays beside {path} are of its characters, which are not this run's tokens. "
+                "Make that file --data.tokenizer, with a model that has no tokenizer of its own."
+            )
     for array in arrays:
         if array.lowest < 0 or array.highest >= size:
             guess = f" Its type was guessed as {np.dtype(array.dtype).name}; a .npy file states its own."
@@ -141,6 +149,12 @@ def misfits(arrays: Sequence[TokenArray], tokenizer: Tokenizer) -> list[str]:
     return notes
 
 
+def _lists_other_tokens(path: Path, tokenizer: Tokenizer) -> bool:
+    with suppress(UserError):
+        return path.is_file() and character_tokenizer(path).pieces != tokenizer.pieces
+    return False
+
+
 class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"it would load {module}.{name}, and only plain data is read")
@@ -148,7 +162,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 def tokenizer_beside(array: Path, asked: str | None) -> Tokenizer:
     """Where the user has named none, or one that would be trained."""
-    if asked in (None, "characters") and (path := array.with_name("meta.pkl")).is_file():
+    if asked in (None, "characters") and (path := array.with_name(_CHARACTERS_FILE)).is_file():
         return character_tokenizer(path)
     raise UserError(
         f"{array} holds token ids, so no tokenizer can be trained on it. Set --data.tokenizer to the one that made it, "

@@ -66,11 +66,23 @@ class Workshop:
                         continue
                 with self.working("Reading", sum(path.stat().st_size for path in new), lock) as advance:
                     for path in new:
-                        found = cached_survey(path, fields, self.cache) or survey(path, fields, self.cache, advance)
-                        known[path] = found
+                        known[path] = found = self._survey(path, fields, advance)
                         topics.update(found.topics)
                         require_few_topics(topics, f"topic_field {fields.topic}")
         return known
+
+    def _survey(self, path: Path, fields: Fields, advance: Callable[[int], None]) -> Survey:
+        """Progress is in bytes on disk, which a compressed file's text outruns."""
+        left = path.stat().st_size
+
+        def within_file(size: int) -> None:
+            nonlocal left
+            advance(step := min(size, left // 2))
+            left -= step
+
+        found = cached_survey(path, fields, self.cache) or survey(path, fields, self.cache, within_file)
+        advance(left)
+        return found
 
     def tokenise(self, shards: Sequence[Shard], cache: TokenCache) -> None:
         """This process's part of what the cache lacks. Raises `PartDone` if the others' is still to come."""
