@@ -1,10 +1,16 @@
 """Continuing a prompt, one token at a time, with the network's cache."""
 
+import logging
+from contextlib import suppress
+
 import torch
 
 from selftaught.errors import UserError
+from selftaught.language.export import as_exported
 from selftaught.language.networks.base import Network
-from selftaught.language.tokenizer import Tokenizer
+from selftaught.language.tokenizer import SENTENCEPIECE_FILE, Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 @torch.no_grad()
@@ -19,7 +25,15 @@ def continue_text(
     top_k: int | None,
 ) -> str:
     """The prompt and what follows it, up to the end of the document. The network never sees more than `context`."""
+    if SENTENCEPIECE_FILE in tokenizer.files:
+        # The two libraries break a unigram model's ties, and write broken bytes, each in its own way.
+        with suppress(UserError):
+            tokenizer = as_exported(tokenizer)
     given = tokenizer.start_ids + tokenizer.encode(prompt)
+    if (read := tokenizer.decode(given)) != prompt:
+        log.warning(
+            "The tokenizer changes the prompt, which the model reads as %s%r.", "..." * (len(read) > 200), read[-200:]
+        )
     if not given:
         if tokenizer.end_id is None:
             raise UserError("This tokenizer has no token that separates documents, so it needs a prompt.")
@@ -36,8 +50,19 @@ def continue_text(
             break
         tokens.append(token)
         unseen = [token]
-    # Decoded alone, the new tokens would lose their leading space.
-    return prompt + tokenizer.decode(tokens)[len(tokenizer.decode(given)) :]
+    # Decoded alone, the new tokens would lose their leading space. Together, a broken byte can spoil those before it.
+    whole = tokenizer.decode(tokens)
+    return _joined(
+        prompt, read, whole[len(read) :] if whole.startswith(read) else tokenizer.decode(tokens[len(given) :])
+    )
+
+
+def _joined(prompt: str, read: str, continuation: str) -> str:
+    """The space between the two appears once, whether the tokenizer dropped it from the prompt or added it."""
+    typed, kept = (len(text) - len(text.rstrip()) for text in (prompt, read))
+    if typed > kept:
+        return prompt + continuation.removeprefix(" ")
+    return prompt + " " * (kept > 0 and typed == 0) + continuation
 
 
 def _pick(logits: torch.Tensor, temperature: float, top_k: int | None) -> int:

@@ -1,12 +1,12 @@
 """One interface over SentencePiece models and `tokenizer.json` files. A tokenizer is its files, and travels as them."""
 
 import hashlib
-import itertools
 import json
 import os
 import re
 import tempfile
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -19,9 +19,15 @@ import tokenizers
 from selftaught.errors import UserError
 from selftaught.files.hub import from_pretrained
 from selftaught.files.storage import write_atomically
+from selftaught.language.word_cache import WordCache, flattened
+from selftaught.language.word_cuts import json_words, sentencepiece_words
 
 JSON_FILE, CONFIG_FILE, SENTENCEPIECE_FILE = "tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
+_MAX_VOCAB_SIZE = 10_000_000
+_BLANKS = {"\n": "newlines", " ": "spaces", "\t": "tabs"}
+_EXTRA_SPACE = re.compile(r"(?<!\S) ")
+_SET_UP_CHARACTERS = 24  # for each token of the vocabulary, a cache of words takes as long to set up as these to encode
 
 
 class Tokenizer(ABC):
@@ -33,6 +39,7 @@ class Tokenizer(ABC):
     """Follows each document, and ends generation."""
     start_ids: list[int]
     """Precede each document, for models that expect that."""
+    _encoded = 0
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
@@ -47,8 +54,15 @@ class Tokenizer(ABC):
 
     def encode_flat(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The tokens of `encode_batch` end to end, and how many each text has."""
-        encoded = self.encode_batch(texts)
-        return np.fromiter(itertools.chain.from_iterable(encoded), np.uint32), np.array([*map(len, encoded)], np.int64)
+        self._encoded += sum(map(len, texts))
+        if self._encoded >= _SET_UP_CHARACTERS * self.vocab_size and self.word_cache:
+            return self.word_cache.encode_flat(texts)
+        return flattened(self.encode_batch(texts))
+
+    @cached_property
+    def word_cache(self) -> WordCache | None:
+        """A faster way to the same tokens, where one is known."""
+        return None
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -112,6 +126,10 @@ class JsonTokenizer(Tokenizer):
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._model.encode_batch_fast(texts, add_special_tokens=False)]
 
+    @cached_property
+    def word_cache(self) -> WordCache | None:
+        return json_words(self._model)
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode(ids)
 
@@ -135,6 +153,10 @@ class SentencePieceTokenizer(Tokenizer):
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return self._model.encode(list(texts), num_threads=1)
+
+    @cached_property
+    def word_cache(self) -> WordCache | None:
+        return sentencepiece_words(self._model)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode([index for index in ids if index < self.vocab_size])
@@ -187,9 +209,31 @@ def _read_files(folder: Path) -> dict[str, bytes]:
 
 
 def losses(tokenizer: Tokenizer, texts: Sequence[str]) -> list[str]:
-    """Notes on what the tokenizer drops or changes of these texts."""
-    changed = sum(tokenizer.decode(ids) != text for text, ids in zip(texts, tokenizer.encode_batch(texts), strict=True))
-    return [f"The tokenizer changes {changed} of {len(texts)} sampled documents."] if changed else []
+    """Notes on what the tokenizer drops or changes of these texts, since a model can never write that."""
+    held: Counter[str] = Counter()
+    lost: Counter[str] = Counter()
+    for text, ids in zip(texts, tokenizer.encode_batch(texts), strict=True):
+        held.update(counts := Counter(text))
+        if (back := tokenizer.decode(ids)) != text:
+            missing = counts - Counter(back)
+            # A space written for a line end does not make up for one of an indentation.
+            missing[" "] = max(missing[" "], len(_EXTRA_SPACE.findall(text)) - len(_EXTRA_SPACE.findall(back)))
+            lost += missing
+    parts = [f"{lost[each]:,} of {held[each]:,} {name}" for each, name in _BLANKS.items() if lost[each]]
+    if others := [each for each, _ in lost.most_common() if each not in _BLANKS]:
+        count, examples = sum(lost[each] for each in others), ", ".join(map(repr, others[:5]))
+        parts.append(f"{count:,} other character{'s' * (count > 1)} ({examples}{', ...' * (len(others) > 5)})")
+    if not parts:
+        return []
+    return [
+        f"The tokenizer drops or changes {', '.join(parts)} in a sample of {held.total():,} characters, so the model "
+        "cannot learn them. The tokenizers bpe, characters and sentencepiece are trained to keep all text."
+    ]
+
+
+def require_trainable(vocab_size: int) -> None:
+    if vocab_size > _MAX_VOCAB_SIZE:  # a trainer reserves room for it, and aborts the process if there is none
+        raise UserError(f"vocab_size is {vocab_size:,}; the limit is {_MAX_VOCAB_SIZE:,}.")
 
 
 def require_same_tokenizer(chosen: Tokenizer, expected: Tokenizer, owner: str) -> None:

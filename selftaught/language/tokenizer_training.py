@@ -1,4 +1,4 @@
-"""Tokenizers made from a library's training text. Both kinds fall back on bytes, so any text round-trips."""
+"""Tokenizers made from a library's training text. All kinds fall back on bytes, so any text round-trips."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -6,24 +6,21 @@ from collections.abc import Callable, Iterable
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from selftaught.errors import UserError
-from selftaught.language.tokenizer import JsonTokenizer, Tokenizer
+from selftaught.language.sentencepiece_training import train_sentencepiece
+from selftaught.language.tokenizer import JsonTokenizer, Tokenizer, require_trainable
+from selftaught.language.word_cuts import WORDS
 
 END = "<|endoftext|>"
 MIN_VOCAB_SIZE = 257
-_MAX_VOCAB_SIZE = 10_000_000
-# Words keep a leading space, digits stand alone, and a line end takes the next line's indentation.
-_WORDS = r" ?[\p{L}\p{M}_]{1,64}|\p{N}| ?[^\s\p{L}\p{M}\p{N}_]{1,64}|\s{1,64}(?!\S)|\s{1,64}"
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     """Byte-level BPE. A small library may yield fewer than `vocab_size` tokens."""
-    if vocab_size > _MAX_VOCAB_SIZE:  # the trainer reserves room for it, and aborts the process if there is none
-        raise UserError(f"vocab_size is {vocab_size:,}; the limit is {_MAX_VOCAB_SIZE:,}.")
+    require_trainable(vocab_size)
     model = tokenizers.Tokenizer(models.BPE())
     model.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(tokenizers.Regex(_WORDS), behavior="isolated"),
+            pre_tokenizers.Split(tokenizers.Regex(WORDS), behavior="isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
@@ -56,4 +53,8 @@ def train_characters(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     return JsonTokenizer.around(model, END)
 
 
-TRAINERS: dict[str, Callable[[Iterable[str], int], Tokenizer]] = {"bpe": train_bpe, "characters": train_characters}
+TRAINERS: dict[str, Callable[[Iterable[str], int], Tokenizer]] = {
+    "bpe": train_bpe,
+    "characters": train_characters,
+    "sentencepiece": train_sentencepiece,
+}
