@@ -115,6 +115,13 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
+    def connect(address, *arguments, really=socket.create_connection, **options):
+        if address[0] != "127.0.0.1":
+            pytest.fail(f"{address} is not this test's hub")
+        return really(address, *arguments, **options)
+
+    monkeypatch.setattr(socket, "create_connection", connect)
+    monkeypatch.setenv("no_proxy", "*")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.asked = []
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

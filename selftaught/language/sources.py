@@ -79,7 +79,8 @@ def _snapshot(repo: str, revision: str | None, patterns: list[str]) -> Path:
         hub.get_cached_repo_tree(repo, **_at(revision))  # without which a part would pass for the whole
         return Path(hub.snapshot_download(repo, allow_patterns=patterns, local_files_only=True, **_at(revision)))
     try:
-        hub.dataset_info(repo, revision=revision, timeout=PATIENCE_SECONDS)  # the download itself would wait for ever
+        # The download itself would wait for ever.
+        hub.HfApi().dataset_info(repo, revision=revision, timeout=PATIENCE_SECONDS)
         offline = False
     except Exception as error:
         offline = not isinstance(error, hub.errors.HfHubHTTPError)
