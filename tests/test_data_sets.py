@@ -69,7 +69,7 @@ def test_a_data_set_gives_the_rows_that_it_shows():
         for view in (whole, *views, whole.rename_column("text", "content").with_format("numpy")):
             assert contents(view) == [("dataset", None, text) for text in view[view.column_names[0]]]
     parts = {"train": rows().select([0]), "test": rows().select([1]), "extra": rows().select([2])}
-    expected = [("extra", None, "text 2"), ("dataset", "test", "text 1"), ("dataset", "train", "text 0")]
+    expected = [("extra", "train", "text 2"), ("dataset", "test", "text 1"), ("dataset", "train", "text 0")]
     assert contents(datasets.DatasetDict(parts)) == expected
 
 

@@ -20,6 +20,7 @@ LAYOUTS = {
     "hub, training alone": "README.md -, data/train-00000-of-00001.parquet set",
     "hub, languages": """data/en/train-0.parquet en train, data/en/test-0.parquet en test,
         data/fr/train-0.parquet fr train""",
+    "hub, topics": "README.md -, data/a-00000-of-00001.parquet a, data/b-00000-of-00001.parquet b",
     "hub, another split": "data/train-0.csv set train, data/test-0.csv set test, data/unsupervised.csv unsupervised",
     "files": "train.jsonl set train, valid.jsonl set validation, test.txt set test, download.py -, extra.txt extra",
     "dev": "Train.txt set train, Dev.txt set validation",
@@ -127,7 +128,7 @@ def test_a_card_names_the_files_of_each_configuration():
     Path("set/README.md").write_text(CARD % "")
     both = {"raw/en-a.jsonl": ["en", "train"], "held/en.jsonl": ["en", "validation"], "raw/fr-a.jsonl": ["fr", "train"]}
     assert fates(find_library("set")) == fates(find_library("set:en,fr")) == both
-    assert "skipped 2 other files: README.md, notes.txt" in find_library("set").notes[0]
+    assert "notes.txt: skipped" in "".join(find_library("set").notes)
     assert [fate[1] for fate in fates(find_library("set:en")).values()] == ["train", "validation"]
     assert fates(find_library("set:raw/fr*")) == {"raw/fr-a.jsonl": ["fr-a"]}
     with pytest.raises(UserError, match=r"Its configurations are en, fr. Did you mean en"):

@@ -24,6 +24,8 @@ class Selection(NamedTuple):
     """Each file that is read, by the place at which `Layout` is to see it."""
     declared: int | None = None
     note: str = ""
+    others: Sequence[str] = ()
+    """The files that are not read."""
 
 
 def select(root: Path, names: list[str], choice: str | None, title: str, or_all: bool) -> Selection:
@@ -58,16 +60,11 @@ def select(root: Path, names: list[str], choice: str | None, title: str, or_all:
     is_declared = all(split for splits in found.values() for split in splits.values())
     note = f"read as its card's configuration{'s' * (len(found) > 1)} {listed(found)}"
     note += f", of {listed(configs)}" * (len(found) < len(configs))
-    return Selection(files, int(len(found) > 1) if is_declared else None, note + _passed_over(names, set(uses)))
+    return Selection(files, int(len(found) > 1) if is_declared else None, note, [name for name in names if name not in uses])
 
 
 def _shared_folders(files: Iterable[str]) -> int:
     return len(Path(os.path.commonpath([os.path.dirname(file) for file in files])).parts)
-
-
-def _passed_over(names: list[str], taken: set[str]) -> str:
-    others = [name for name in names if name not in taken]
-    return f"; skipped {len(others):,} other file{'s' * (len(others) > 1)}: {listed(others, 5)}" * bool(others)
 
 
 def _by_patterns(patterns: list[str], names: list[str], configs: list[str], title: str) -> Selection:
@@ -81,7 +78,7 @@ def _by_patterns(patterns: list[str], names: list[str], configs: list[str], titl
     taken = _matching([*patterns, *(f"{pattern.rstrip('/')}/**" for pattern in patterns)], names)
     depth = _shared_folders(taken)
     files = {tuple(name.split("/")[depth:]): name for name in taken}
-    return Selection(files, None, f"read as far as it matches {listed(patterns)}{_passed_over(names, set(taken))}")
+    return Selection(files, None, f"read as far as it matches {listed(patterns)}", sorted({*names} - {*taken}))
 
 
 def _configs(card: Path) -> dict[str, dict[str, Any]]:

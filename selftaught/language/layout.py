@@ -87,8 +87,7 @@ class Layout:
                 placed[name] = [_Placed(name, entry, own, label, in_split_folder=split is not None)]
                 continue
             placed[name] = self._place(entry, (*where, name), own)
-            # The hub's `data` only wraps the splits.
-            if label and not (name == "data" and len(entries) == 1 and any(each.split for each in placed[name])):
+            if label and not (name == "data" and len(entries) == 1 and _is_wrapped(placed[name], tree)):
                 for each in placed[name]:
                     each.topic, each.is_loose = label, False
         rest = [each for files in placed.values() for each in files]
@@ -153,6 +152,12 @@ class Layout:
 
 def _files(entry: Tree | Path) -> list[Path]:
     return [entry] if isinstance(entry, Path) else [path for each in entry.values() for path in _files(each)]
+
+
+def _is_wrapped(placed: list[_Placed], beside: Tree) -> bool:
+    """Whether a lone folder `data` is the Hub's, which is no topic."""
+    is_published = "README.md" in beside and all(format_of(each.name) != "text" for each in placed)
+    return is_published or any(each.split for each in placed)
 
 
 def _shards(entries: Tree, stems: dict[str, str]) -> dict[str, str]:

@@ -21,6 +21,7 @@ STANDARD_LIBRARY = "python-stdlib"
 TOPIC_LIMIT = 10_000
 
 _INDEX_DEPTH = 20
+_NAMED = 10
 _SAVED_BY_TORCH = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
 _LITTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini"}
 # Tests, third-party code and generated tables.
@@ -132,6 +133,9 @@ def _folder_library(root: Path, choice: str | None) -> Library:
 def _arranged(root: Path, selection: Selection, title: str) -> Library:
     layout = Layout(root, {place: root / name for place, name in selection.files.items()}, title, selection.declared)
     notes = [selection.note] * bool(selection.note) + layout.notes
+    notes += [f"{root / name}: skipped, it is not among the data files chosen" for name in selection.others[:_NAMED]]
+    if len(selection.others) > _NAMED:
+        notes.append(f"{root}: {len(selection.others) - _NAMED:,} more files are not among the data files chosen")
     topics = [Topic(name, _without_pickles(files, notes)) for name, files in layout.topics.items()]
     files = [path for topic in topics for path in topic.files]
     if 0 < len(arrays := [path.name for path in files if format_of(path.name) == "tokens"]) < len(files):

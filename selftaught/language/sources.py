@@ -45,7 +45,7 @@ def from_hub(name: re.Match[str]) -> tuple[Path, Selection]:
             sizes = {path.relative_to(root).as_posix(): 0 for path in root.rglob("*") if path.is_file()}
             caveat = "; the Hub cannot be reached, so these are the files in its cache, which may not be all"
         names = sorted(each for each in sizes if not each.startswith(".") and "/." not in each)
-        files, declared, note = select(root, names, name["choice"], repo, or_all=False)
+        files, declared, note, others = select(root, names, name["choice"], repo, or_all=False)
         unread = {file for file in files.values() if _is_not_text(file)}
         files = {place: file for place, file in files.items() if file not in unread}
         if all(is_paper(place[-1]) for place in files):
@@ -59,7 +59,7 @@ def from_hub(name: re.Match[str]) -> tuple[Path, Selection]:
             )
             _snapshot(repo, root.name, list(map(escape, missing)))
     note = f"{repo} at commit {root.name[:12]}{f', {note}' * bool(note)}{caveat}"
-    return root, Selection(files, declared, note + f"; skipped as no text: {listed(sorted(unread), 5)}" * bool(unread))
+    return root, Selection(files, declared, note, [*sorted(unread), *others])
 
 
 def _at(revision: str | None) -> dict[str, Any]:
