@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import importlib
 import multiprocessing
 import os
 import runpy
@@ -16,6 +15,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
+
+from selftaught.cli import imports
 
 _STOPS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
 
@@ -39,8 +40,7 @@ class Stopped(SystemExit):
 def preload() -> None:
     """Nothing here computes or touches an accelerator, which a fork could not inherit."""
     os.environ["OMP_NUM_THREADS"] = "1"  # for NumPy; torch follows each run's `threads`
-    for name in ("selftaught.cli.commands", "torch._dynamo"):  # an optimiser would import the second
-        importlib.import_module(name)
+    imports.load_commands()
 
 
 def run_all(jobs: Iterable[Job], at_once: int) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import gc
 import importlib
 import logging
 import os
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from selftaught import __version__
-from selftaught.cli import configs, failures
+from selftaught.cli import configs, failures, imports
 from selftaught.cli.ranks import end_with_first_rank, is_first_rank, let_first_rank_speak
 from selftaught.errors import DivergenceError, SaveError, UserError, WorkerError, WriteError, did_you_mean
 from selftaught.files.storage import writing
@@ -105,6 +104,7 @@ def _dispatch(arguments: list[str]) -> None:
     elif command == "--version":
         print(__version__)
     elif command == "configs" and "--plain" in arguments:
+        imports.load_commands()
         from selftaught.cli import plain
 
         print(plain.describe([name for name in arguments[1:] if name != "--plain"]))
@@ -118,26 +118,10 @@ def _dispatch(arguments: list[str]) -> None:
         if command == "fit":
             _postpone(signal.SIGUSR1)
         end_with_first_rank()
-        with _lasting():
-            from selftaught.cli.commands import run  # torch takes seconds to import
-        run(command, arguments[1:])
+        imports.load_commands().run(command, arguments[1:])
     else:
         hint = did_you_mean(command, COMMANDS) or f"The commands are {', '.join(COMMANDS)}."
         raise UserError(f"There is no command {command!r}. {hint}")
-
-
-@contextlib.contextmanager
-def _lasting() -> Iterator[None]:
-    """Modules last for good, so the collector need walk them neither as they load, nor later, nor at the exit."""
-    if "torch" in sys.modules or not gc.isenabled():  # a caller's objects are not ours to keep
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _postpone(number: signal.Signals) -> None:
