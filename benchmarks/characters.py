@@ -75,8 +75,8 @@ def reference(text: str, seed: int) -> tuple[float, float]:
         return float(model(tokens[cut:].unfold(0, CONTEXT + 1, CONTEXT))), seconds
 
 
-def ours(corpus: Path, seed: int, convolution: bool) -> tuple[float, float]:
-    detected, cpu.MKL_IS_SLOW = cpu.MKL_IS_SLOW, cpu.MKL_IS_SLOW and convolution
+def ours(corpus: Path, seed: int, onednn: bool) -> tuple[float, float]:
+    detected, cpu.MKL_IS_SLOW = cpu.MKL_IS_SLOW, cpu.MKL_IS_SLOW and onednn
     with tempfile.TemporaryDirectory() as run_dir:
         run = recipe("curriculum-characters", run_dir, f"--data.corpus={corpus}", f"--seed_everything={seed}")
         run.trainer.callbacks.append(watch := Stopwatch())
@@ -95,10 +95,10 @@ def main() -> None:
     cpu.keep_freed_memory()  # the reference gains from it as much as we do
     arms = {
         "nanoGPT's recipe": lambda seed: reference(options.corpus.read_text(), seed),
-        "curriculum-characters": lambda seed: ours(options.corpus, seed, convolution=True),
+        "curriculum-characters": lambda seed: ours(options.corpus, seed, onednn=True),
     }
     if cpu.MKL_IS_SLOW:
-        arms["the same, multiplying with MKL"] = lambda seed: ours(options.corpus, seed, convolution=False)
+        arms["the same, multiplying with MKL"] = lambda seed: ours(options.corpus, seed, onednn=False)
     runs = [{name: arm(seed) for name, arm in arms.items()} for seed in range(options.seeds)]
     print("| Run | Test loss | Seconds | Share of nanoGPT's time |\n|---|---|---|---|")
     for name in arms:

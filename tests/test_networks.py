@@ -198,7 +198,7 @@ def test_muon_follows_torchs_muon_on_matrices_and_adamw_elsewhere(shape):
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(ours[0], theirs[0], atol=5e-3, rtol=0)
-    assert torch.equal(ours[1], theirs[1])
+    torch.testing.assert_close(ours[1], theirs[1], atol=1e-6, rtol=0)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")

@@ -60,7 +60,9 @@ def select(root: Path, names: list[str], choice: str | None, title: str, or_all:
     is_declared = all(split for splits in found.values() for split in splits.values())
     note = f"read as its card's configuration{'s' * (len(found) > 1)} {listed(found)}"
     note += f", of {listed(configs)}" * (len(found) < len(configs))
-    return Selection(files, int(len(found) > 1) if is_declared else None, note, [name for name in names if name not in uses])
+    return Selection(
+        files, int(len(found) > 1) if is_declared else None, note, [name for name in names if name not in uses]
+    )
 
 
 def _shared_folders(files: Iterable[str]) -> int:

@@ -43,12 +43,17 @@ class Muon(torch.optim.AdamW):
             for group in groups:
                 if group.get("muon"):
                     self._step_matrices(group)
-        self.param_groups = [group for group in groups if not group.get("muon")]
+        self.param_groups = [self._quickest(group) for group in groups if not group.get("muon")]
         try:
             super().step()
         finally:
             self.param_groups = groups
         return loss
+
+    def _quickest(self, group: dict[str, Any]) -> dict[str, Any]:
+        """On a CPU, `foreach` is a loop of ten operations for each weight. The fused kernel keeps the same state."""
+        fits = all(each.is_cpu and each.dtype == torch.float32 for each in group["params"])
+        return group | {"fused": True, "foreach": False} if fits and self.pieces is None else group
 
     def _step_matrices(self, group: dict[str, Any]) -> None:
         weights, momentum = [each for each in group["params"] if each.grad is not None], group["betas"][0]

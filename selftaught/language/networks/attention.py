@@ -16,11 +16,13 @@ def require_heads(width: int, heads: int, kv_heads: int) -> None:
         )
 
 
-def rotary_angles(start: int, length: int, head_width: int, device: torch.device) -> torch.Tensor:
+def rotary_angles(
+    start: int, length: int, head_width: int, device: torch.device, base: float = ROTARY_BASE
+) -> torch.Tensor:
     """[length, head_width / 2], in float32 whatever the network's precision."""
     exponents = torch.arange(0, head_width, 2, device=device, dtype=torch.float32) / head_width
     positions = torch.arange(start, start + length, device=device, dtype=torch.float32)
-    return positions[:, None] * ROTARY_BASE**-exponents
+    return positions[:, None] * base**-exponents
 
 
 class KeyValues:

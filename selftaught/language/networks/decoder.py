@@ -1,4 +1,4 @@
-"""The default network: a pre-norm decoder with rotary positions, QK-norm, SwiGLU and tied embeddings.
+"""The default network: a pre-norm decoder with rotary positions, QK-norm, and SwiGLU.
 
 That is Qwen3's layout, so an export loads in `transformers`, and in engines built on it, without custom code.
 """
@@ -18,6 +18,7 @@ from selftaught.language.tokenizer import Tokenizer
 from selftaught.machine.cpu import Linear, RMSNorm, linear
 
 _EPSILON = 1e-6
+_BIAS = 2.0  # enough to outweigh a new projection of the token itself
 _QWEN3_NAMES = {
     "attention_norm": "input_layernorm",
     "query": "self_attn.q_proj",
@@ -47,6 +48,10 @@ class Decoder(Architecture):
         dropout: Applied to each block's outputs.
         gradient_checkpointing: Recompute each block in the backward pass, to save memory.
         vocab_size: Null follows the tokenizer. A number refuses any tokenizer of another size.
+        tie_embeddings: Score the next token with the embedding's own weights, and keep no separate output layer.
+        rotary_base: Rotary positions turn by between 1 and about 1 / `rotary_base` radians a token. A short context
+            learns sooner with a small base.
+        attention_bias: Give attention's projections biases, which start so that the n-th head looks n tokens back.
     """
 
     CHANGEABLE = (*Architecture.CHANGEABLE, "kv_heads", "hidden")  # the weights' shapes show these two
@@ -59,10 +64,13 @@ class Decoder(Architecture):
     dropout: float = 0.0
     gradient_checkpointing: bool = False
     vocab_size: int | None = None
+    tie_embeddings: bool = True
+    rotary_base: float = ROTARY_BASE
+    attention_bias: bool = False
 
     def __post_init__(self) -> None:
         require_at_least(1, width=self.width, layers=self.layers, hidden=self.hidden)
-        require_at_least(1, heads=self.heads, kv_heads=self.kv_heads)
+        require_at_least(1, heads=self.heads, kv_heads=self.kv_heads, rotary_base=self.rotary_base)
         require_fraction(dropout=self.dropout)
         require_heads(self.width, self.heads, self.kv_heads or self.heads)
 
@@ -78,12 +86,12 @@ class Block(nn.Module):
         self.head_width = width // settings.heads
         kv_width = self.head_width * (settings.kv_heads or settings.heads)
         self.attention_norm = RMSNorm(width, _EPSILON)
-        self.query = Linear(width, width)
-        self.key = Linear(width, kv_width)
-        self.value = Linear(width, kv_width)
+        self.query = Linear(width, width, settings.attention_bias)
+        self.key = Linear(width, kv_width, settings.attention_bias)
+        self.value = Linear(width, kv_width, settings.attention_bias)
         self.query_norm = RMSNorm(self.head_width, _EPSILON)
         self.key_norm = RMSNorm(self.head_width, _EPSILON)
-        self.output = Linear(width, width)
+        self.output = Linear(width, width, settings.attention_bias)
         self.mlp_norm = RMSNorm(width, _EPSILON)
         self.gate = Linear(width, hidden)
         self.up = Linear(width, hidden)
@@ -92,6 +100,18 @@ class Block(nn.Module):
         # Each block starts as the identity.
         nn.init.zeros_(self.output.weight)
         nn.init.zeros_(self.down.weight)
+        if settings.attention_bias:
+            self._look_back(settings)
+
+    @torch.no_grad()
+    def _look_back(self, settings: Decoder) -> None:
+        """Every key has the same bias, and the n-th query has it turned back by n positions."""
+        angles = rotary_angles(0, settings.heads + 1, self.head_width, self.key.bias.device, settings.rotary_base)
+        turned = _BIAS * torch.cat([angles.cos(), -angles.sin()], dim=-1)
+        self.key.bias.view(-1, self.head_width).copy_(turned[0])
+        self.query.bias.copy_(turned[1:].flatten())
+        self.value.bias.zero_()
+        self.output.bias.zero_()
 
     def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, cache: KeyValues | None) -> torch.Tensor:
         normed = self.attention_norm(x)
@@ -122,15 +142,18 @@ class DecoderNetwork(Network):
         self.embedding = nn.Embedding(vocab_size, settings.width)
         self.layers = nn.ModuleList(Block(settings) for _ in range(settings.layers))
         self.norm = RMSNorm(settings.width, _EPSILON)
-        nn.init.normal_(self.embedding.weight, std=0.02)
+        nn.init.normal_(self.embedding.weight, std=0.02 if settings.tie_embeddings else 0.1)
+        self.head = None if settings.tie_embeddings else Linear(settings.width, vocab_size)
+        if self.head is not None:
+            nn.init.zeros_(self.head.weight)
 
     def new_cache(self) -> list[KeyValues]:
         return [KeyValues() for _ in self.layers]
 
     def forward(self, tokens: torch.Tensor, cache: list[KeyValues] | None = None) -> Output:
         start = cache[0].length if cache else 0
-        heads = self.settings.heads
-        angles = rotary_angles(start, tokens.shape[1], self.settings.width // heads, tokens.device)[:, None]
+        heads, base = self.settings.heads, self.settings.rotary_base
+        angles = rotary_angles(start, tokens.shape[1], self.settings.width // heads, tokens.device, base)[:, None]
         # A copy for each head, because a CPU is five times slower to broadcast over so short a row.
         cos, sin = angles.cos().repeat(1, heads, 2), torch.cat([-angles.sin(), angles.sin()], -1).repeat(1, heads, 1)
         x = self.embedding(tokens)
@@ -139,7 +162,8 @@ class DecoderNetwork(Network):
                 x = checkpoint(layer, x, cos, sin, None, use_reentrant=False)
             else:
                 x = layer(x, cos, sin, cache[index] if cache else None)
-        return Output(linear(self.norm(x), self.embedding.weight))
+        x = self.norm(x)
+        return Output(linear(x, self.embedding.weight) if self.head is None else self.head(x))
 
     def export(self, folder: Path, tokenizer: Tokenizer) -> None:
         from transformers import Qwen3Config, Qwen3ForCausalLM
@@ -155,12 +179,15 @@ class DecoderNetwork(Network):
             head_dim=settings.width // settings.heads,
             max_position_embeddings=self.context,
             rms_norm_eps=_EPSILON,
-            rope_parameters={"rope_type": "default", "rope_theta": ROTARY_BASE},
-            tie_word_embeddings=True,
+            rope_parameters={"rope_type": "default", "rope_theta": float(settings.rotary_base)},
+            attention_bias=settings.attention_bias,
+            tie_word_embeddings=settings.tie_embeddings,
             bos_token_id=tokenizer.end_id,
             eos_token_id=tokenizer.end_id,
         )
         model = Qwen3ForCausalLM(config)
-        weights = self.state_dict().items()
-        model.model.load_state_dict({".".join(_QWEN3_NAMES.get(p, p) for p in k.split(".")): v for k, v in weights})
+        weights = {".".join(_QWEN3_NAMES.get(p, p) for p in k.split(".")): v for k, v in self.state_dict().items()}
+        if self.head is not None:
+            model.lm_head.load_state_dict({"weight": weights.pop("head.weight")})
+        model.model.load_state_dict(weights)
         model.save_pretrained(folder)
