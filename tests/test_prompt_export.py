@@ -124,6 +124,7 @@ def test_predict_continues_a_prompt_as_the_export_does(name, ending):
         ("trained", "return ", ["▁the"], "return  the"),
         ("trained", "", ["▁the", "<mask>", "</s>", "▁the"], " the"),
         ("suffix", "return", ["the▁"], "return the "),
+        ("no end", " ", ["s"], " s"),
         ("word", "return", ["▁the"], "return the"),
     ],
 )

@@ -30,6 +30,8 @@ def continue_text(
         with suppress(UserError):
             tokenizer = as_exported(tokenizer)
     given = tokenizer.start_ids + tokenizer.encode(prompt)
+    if prompt and not given and tokenizer.end_id is None:  # it has dropped the whole prompt, such as a newline
+        given = tokenizer.encode(".")
     if (read := tokenizer.decode(given)) != prompt:
         log.warning(
             "The tokenizer changes the prompt, which the model reads as %s%r.", "..." * (len(read) > 200), read[-200:]
