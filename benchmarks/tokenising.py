@@ -7,8 +7,8 @@ Each contender runs in turn, in a new process, from an empty cache, and is timed
 the same files. The whole preparation also reads the JSONL, and trains a tokenizer if the name asks for one; `datasets`
 trains none. `datasets` calls the tokenizer's fastest batch method, once in one process and once in one for each core.
 
-The library "stitched" is that of streaming.py, whose text repeats. "sources" is the Python files of torch and
-transformers, each once, which is harder on a cache of words.
+The library "stitched" joins random stretches of the standard library, so its text repeats. "sources" is the Python
+files of torch and transformers, each once, which is harder on a cache of words.
 """
 
 import argparse
@@ -20,21 +20,35 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-VOCAB_SIZE = 2048
+VOCAB_SIZE, TOPICS = 2048, 8
 
 
-def write_sources(folder: Path, megabytes: int) -> None:
-    packages = [Path(importlib.util.find_spec(name).origin).parent for name in ("torch", "transformers")]
+def sources() -> Iterator[str]:
+    packages = (Path(importlib.util.find_spec(name).origin).parent for name in ("torch", "transformers"))
     paths = sorted(path for package in packages for path in package.rglob("*.py"))
     random.Random(0).shuffle(paths)
+    return (path.read_text(errors="ignore") for path in paths)
+
+
+def stitched() -> Iterator[str]:
+    from selftaught.language.library import STANDARD_LIBRARY, find_library
+
+    files = [path for topic in find_library(STANDARD_LIBRARY).topics for path in topic.files]
+    source, rng = "".join(path.read_text(errors="ignore") for path in files), random.Random(0)
+    while True:
+        yield "".join(source[at : at + 500] for at in rng.sample(range(len(source)), rng.randint(1, 7)))
+
+
+def write_library(folder: Path, megabytes: int, documents: Iterator[str]) -> None:
     folder.mkdir()
-    for topic in range(8):
+    for topic in range(TOPICS):
         with (folder / f"topic{topic}.jsonl").open("wb") as file:
-            while paths and file.tell() < megabytes * 10**6 / 8:
-                file.write(json.dumps({"text": paths.pop().read_text(errors="ignore")}).encode() + b"\n")
+            while file.tell() < megabytes * 10**6 / TOPICS and (text := next(documents, None)) is not None:
+                file.write(json.dumps({"text": text}).encode() + b"\n")
 
 
 def prepare(library: Path, shared: Path, cache: Path, name: str) -> tuple[float, float, int]:
@@ -102,8 +116,6 @@ def main() -> None:
         print(json.dumps(figures))
         return
 
-    from streaming import write_library
-
     from selftaught.machine.hardware import cores
 
     print("| Library | By | Tokenising | Rate | Whole preparation | Tokens |")
@@ -118,8 +130,8 @@ def main() -> None:
             subprocess.run(["tar", "-x", "-C", tree], input=archive.stdout, check=True)
             contenders[f"selftaught at {options.release}"] = (tree, options.tokenizer)
         contenders |= {f"datasets.map, num_proc {count}": (ROOT, str(count)) for count in (1, cores())}
-        for library, write in ((work / "stitched", write_library), (work / "sources", write_sources)):
-            write(library, options.megabytes)
+        for documents in (stitched, sources):
+            write_library(library := work / documents.__name__, options.megabytes, documents())
             size = sum(path.stat().st_size for path in library.iterdir()) / 1e6
             for name, (tree, job) in contenders.items():
                 seconds, whole, tokens = measure(tree, work, library, job)
