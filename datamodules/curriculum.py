@@ -1,6 +1,7 @@
 """A library of topics, served in the mix that a sampler chooses from the model's own losses."""
 
 from collections import deque
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from selftaught.datamodules.experience import Once
 from selftaught.datamodules.feedback import how_to_feed_back, one_loss_each
+from selftaught.datamodules.inherited_replay import obstacle, starting_rank_state
 from selftaught.datamodules.outside_texts import OutsideTexts
 from selftaught.datamodules.texts import Texts
 from selftaught.errors import UserError, require_at_least
@@ -17,6 +19,9 @@ from selftaught.language.documents import Fields
 from selftaught.language.holdout import Holdout
 from selftaught.language.library import STANDARD_LIBRARY
 from selftaught.language.replay import ParetoReplay
+from selftaught.language.replay_base import Replay
+from selftaught.language.reservoir import ReservoirReplay
+from selftaught.language.structure import structure
 from selftaught.run import loop
 from selftaught.run.exhibits import Exhibit, Table
 from selftaught.sampling import LearningProgress, Sampler
@@ -40,7 +45,7 @@ class Curriculum(Texts):
         total_steps: Optimiser steps in the whole run, and the horizon of the learning rate. Null never ends.
         sampler: `LearningProgress` (the default), `Targeted`, `Uniform`, `Proportional`, `Fixed`, `Curiosity`, or your
             own.
-        replay: A `ParetoReplay`, or null for none.
+        replay: `ReservoirReplay` or `ParetoReplay`, which trains again on earlier rows. Null replays nothing.
         validation_fraction: The share of each topic held out for validation and the sampler's probes.
         test_fraction: The share of each topic held out for `test`.
         validation_tokens: The most tokens of each topic that a validation scores. Null scores all.
@@ -77,7 +82,7 @@ class Curriculum(Texts):
         batch_size: int = 16,
         total_steps: int | None = 1000,
         sampler: Sampler | None = None,
-        replay: ParetoReplay | None = None,
+        replay: ParetoReplay | ReservoirReplay | None = None,
         validation_fraction: float = 0.02,
         test_fraction: float = 0.02,
         validation_tokens: int | None = 1024,
@@ -105,6 +110,7 @@ class Curriculum(Texts):
         self._outside = OutsideTexts(target, eval_corpora)
         self._recent_losses: deque[float] = deque(maxlen=100)
         self._probed_tokens = 0
+        self._stocked = False
 
     @property
     def sampler(self) -> Sampler:
@@ -148,19 +154,21 @@ class Curriculum(Texts):
         if self.starts_step:
             self._plan_step()
         place = (self.cursor % trainer.accumulate_grad_batches, trainer.global_rank)
-        if self._replaying and self.replay:
-            self._slots = self.replay.sample(self.batch_size, rng)
-            self._rows = np.stack([self.replay.memories[slot].tokens for slot in self._slots])
-        else:
-            streams = list(self.streams.values())
-            self._rows = np.stack(
-                [
-                    streams[topic].train.shuffled_window(number, self.context, (self.seed, topic))
-                    for topic, number in zip(self._topics[place].tolist(), self._numbers[place].tolist(), strict=True)
-                ]
+        fresh = self._topics[place] >= 0
+        streams = list(self.streams.values())
+        rows = [
+            streams[topic].train.shuffled_window(number, self.context, (self.seed, topic))
+            for topic, number in zip(
+                *(each[place][fresh].tolist() for each in (self._topics, self._numbers)), strict=True
             )
-        rows = self._rows
-        return TextBatch(torch.tensor(rows[:, :-1]), torch.tensor(rows[:, 1:]), torch.tensor(self._topics[place]))
+        ]
+        self._slots: list[int] = []
+        if self.replay and not fresh.all():
+            self._slots = list(self.replay.sample(self.batch_size - len(rows), rng))
+            rows += [self.replay.tokens_in(slot) for slot in self._slots]
+        self._rows, self._rng = np.stack(rows, dtype=np.int64), rng
+        inputs, targets = torch.tensor(self._rows[:, :-1]), torch.tensor(self._rows[:, 1:])
+        return TextBatch(inputs, targets, torch.tensor(self._topics[place]))
 
     def _plan_step(self) -> None:
         """Choose the rows of a whole optimiser step, the same on every rank. How it is divided then changes nothing."""
@@ -168,21 +176,51 @@ class Curriculum(Texts):
         shape = (trainer.accumulate_grad_batches, trainer.world_size, self.batch_size)
         self._steering.require_heard(how_to_feed_back(trainer.lightning_module))
         self._step_losses: list[torch.Tensor] = []
-        self._replaying = False
-        if self.replay and self.replay.is_due(self.step):
-            self._replaying = bool(loop.gather(trainer, torch.tensor(len(self.replay.memories))).all())
-        if self._replaying:
-            self._topics = np.full(shape, -1)
+        self._topics, self._numbers = np.full(shape, -1), np.full(shape, -1)
+        fresh = np.ones(shape, bool)
+        for batch, replayed in enumerate(self._rows_to_replay()):
+            fresh[batch, :, self.batch_size - replayed :] = False
+        if not fresh.any():
             return
         if tokens := self.sampler.probe_tokens_wanted():
+            if isinstance(self.sampler, LearningProgress):
+                self.sampler.know_text(*self._structure)
             self.sampler.observe_probe(self._probe(tokens))
         self._outside.aim(self, self.sampler)
-        topics, _ = self._steering.draw(int(np.prod(shape)), self.shared_rng(), self.step)
+        topics, _ = self._steering.draw(int(fresh.sum()), self.shared_rng(), self.step)
         numbers = np.empty_like(topics)
         for row, topic in enumerate(topics):
             numbers[row] = self._windows[topic]
             self._windows[topic] += 1
-        self._topics, self._numbers = topics.reshape(shape), numbers.reshape(shape)
+        self._topics[fresh], self._numbers[fresh] = topics, numbers
+
+    def _rows_to_replay(self) -> list[int]:
+        """For each batch of the step. None is replayed until every rank has a row."""
+        trainer = self.attached
+        if not self.replay:
+            return []
+        if self.cursor == 0 and (state := starting_rank_state(trainer)) is not None:
+            self._inherit(self.replay, state)
+            self.replay.replayed = 0
+        batches = range(self.cursor, self.cursor + trainer.accumulate_grad_batches)
+        due = [self.replay.rows_due(self.step, batch, self.batch_size) for batch in batches]
+        if any(due) and not self._stocked:
+            self._stocked = bool(loop.gather(trainer, torch.tensor(self.replay.rows_held())).all())
+        return due if self._stocked else []
+
+    def _inherit(self, replay: Replay, state: dict[str, Any]) -> None:
+        if reason := obstacle(replay, state, self.context):
+            self._note(
+                f"The run that this one starts from {reason}, so replay will hold none of its text. "
+                "To keep that text from being forgotten, add it to the corpus."
+            )
+        else:
+            replay.load_state_dict(state["replay"])
+
+    @cached_property
+    def _structure(self) -> tuple[np.ndarray, np.ndarray]:
+        chance, structured = zip(*(structure(topic.train) for topic in self.streams.values()), strict=True)
+        return np.array(chance), np.array(structured)
 
     def _probe(self, tokens: int) -> np.ndarray:
         """Each topic's mean loss on fixed windows of its validation text. Ranks share the work."""
@@ -202,11 +240,10 @@ class Curriculum(Texts):
         losses = one_loss_each(losses, self.batch_size, "feed_back was given")
         self._step_losses.append(losses)
         if self.replay and losses.isfinite().all():
-            for row, loss in enumerate(losses.tolist()):
-                if self._replaying:
-                    self.replay.refresh(self._slots[row], loss)
-                else:
-                    self.replay.offer(self._rows[row], loss, self.tokenizer.decode)
+            each, first = losses.tolist(), self.batch_size - len(self._slots)
+            for slot, loss in zip(self._slots, each[first:], strict=True):  # before a fresh row can take its slot
+                self.replay.refresh(slot, loss)
+            self.replay.consider(self._rows[:first], each[:first], self.tokenizer.decode, self._rng)
         if not self.starts_step:
             return
         everyone = loop.gather(trainer, torch.stack(self._step_losses)).transpose(0, 1).double().numpy()
@@ -289,5 +326,5 @@ class Curriculum(Texts):
         return {"replay": self.replay.state_dict()} if self.replay else {}
 
     def load_rank_state(self, state: dict[str, Any]) -> None:
-        if self.replay and "replay" in state and not self._alters("data.context"):
-            self.replay.load_state_dict(state["replay"])
+        if self.replay and not self._alters("data.context"):
+            self._inherit(self.replay, state)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import shutil
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from selftaught.datamodules import Curriculum
 from selftaught.language import Decoder, Pampar
 from selftaught.language.corpus import Corpus
 from selftaught.language.holdout import Holdout
+from selftaught.language.structure import structure
 from selftaught.language.tokenizer import load_tokenizer
 from selftaught.lightning_modules import LanguageModel
 
@@ -32,8 +34,7 @@ def test_the_default_recipe_learns_and_logs_the_curriculum(cli, fit):
     assert results_of("run")["test/loss"] < 0.4 * math.log(300)
     last = {name: float(value) for name, value in rows_of("run")[-1].items()}
     topics = ("code", "prose", "sums")
-    assert sum(last[f"topic_weight/{topic}"] for topic in topics) == pytest.approx(1)
-    assert len({last[f"topic_weight/{topic}"] for topic in topics}) == 3
+    assert [last[f"topic_weight/{topic}"] for topic in topics] == pytest.approx([1 / 3] * 3, abs=0.01)
     assert all(0 < last[f"{kind}/{topic}"] < 4 for topic in topics for kind in ("topic_loss", "val/loss"))
     assert (last["train/tokens"], last["replay/size"], last["replay/replayed"]) == (150 * 6 * 16, 8, 30 * 6)
     assert {"curriculum/level", "curriculum/mastered", "curriculum/probe_tokens", "replay/importance"} <= last.keys()
@@ -185,3 +186,27 @@ def test_a_plain_trainer_in_a_script(library):
     loaded = LanguageModel.load_from_checkpoint(trainer.checkpoint_callback.best_model_path, network=network)
     loaded.temperature = 0
     assert loaded.eval().generate("def ") == model.eval().generate("def ")
+
+
+def test_continued_training_keeps_the_old_topic_and_leaves_noise(cli, fit, library):
+    fit = [*fit, "--data.replay", "null", "--model.lr", 0.02, "--data.sampler.probe_tokens", 64]
+    fit += ["--data.total_steps", 80, "--data.batch_size", 6, "--trainer.accumulate_grad_batches", 1]
+    fit += ["--trainer.val_check_interval", 80]
+    cli(*fit, "--data.corpus", library / "sums.jsonl", "--run_dir", "old")
+    (library / "noise.txt").write_text("".join(random.Random(0).choices("ABCDEFGHIJKLMNOP", k=40_000)))
+    cli(*fit, "--model.init_from", "old", "--data.total_steps", 160, "--run_dir", "new")
+    last = rows_of("new")[-1]
+    assert float(last["topic_weight/sums"]) > 0.27 > 0.17 > float(last["topic_weight/noise"])
+
+
+@pytest.mark.quick
+def test_counting_tells_text_from_noise(library):
+    rng, words = random.Random(0), ["the", "cat", "sat", "on", "a", "mat", "and", "slept"]
+    texts = {"hex": rng.choices("0123456789abcdef", k=30_000), "words": [f"{w} " for w in rng.choices(words, k=900)]}
+    for name, parts in texts.items():
+        (library / f"{name}.txt").write_text("".join(parts))
+    corpus = Corpus(library, Holdout(0.02, 0.02))
+    streams = corpus.streams(corpus.trained_tokenizer("characters", 300, False))
+    found = {topic.name: structure(each.train) for topic, each in zip(corpus.topics, streams, strict=True)}
+    assert [name for name, (_, structured) in found.items() if not structured] == ["hex"]
+    assert found["hex"][0] == pytest.approx(math.log(16), abs=0.01)

@@ -1,9 +1,15 @@
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import checkpoint_of, rows_of, same_weights
 
-from selftaught.language import ParetoReplay
+from selftaught import UserError
+from selftaught.language import ParetoReplay, ReservoirReplay
 from selftaught.language.replay import density, importance, novelty, trigrams
 
 pytestmark = pytest.mark.quick
@@ -67,3 +73,89 @@ def test_repeats_reach_the_top_tier():
     (memory,) = replay.memories
     assert memory.importance == pytest.approx(0.7776 + 0.05 * math.log(3) + 0.05 * math.log(4))
     assert replay.statistics()["tier_3"] == 1
+
+
+def fill(replay, numbers, seed=0):
+    replay.consider(np.array(numbers).reshape(-1, 1), [], None, np.random.default_rng(seed))
+    return np.array([replay.tokens_in(slot)[0] for slot in range(replay.rows_held())])
+
+
+def test_every_row_is_equally_likely_to_be_in_the_reservoir():
+    held = np.concatenate([fill(ReservoirReplay(capacity=2), range(5), seed) for seed in range(2000)])
+    assert np.bincount(held) / 2000 == pytest.approx([0.4] * 5, abs=0.03)
+
+
+@pytest.mark.parametrize("capacity", [200, 1000, 8000])
+def test_a_reservoir_of_another_size_stays_an_even_sample(capacity):
+    before, after = ReservoirReplay(capacity=1000), ReservoirReplay(capacity)
+    fill(before, range(5000))
+    after.load_state_dict(before.state_dict())
+    held = fill(after, range(5000, 10_000), seed=1)
+    assert len(held) == pytest.approx(min(capacity, 2000), rel=0.1)
+    assert (held < 5000).mean() == pytest.approx(0.5, abs=0.08)
+
+
+@given(share=st.floats(0, 0.999), batch_size=st.integers(1, 64))
+def test_fractions_of_a_row_add_up_to_the_share(share, batch_size):
+    due = [ReservoirReplay(share=share).rows_due(batch, batch, batch_size) for batch in range(50)]
+    assert abs(sum(due) - 50 * share * batch_size) < 1.001
+    assert max(due) - min(due) <= 1
+    assert due[0] < batch_size
+
+
+@pytest.mark.parametrize("kind", [ParetoReplay, ReservoirReplay])
+@pytest.mark.parametrize("share", [-0.1, 1, 25, math.nan])
+def test_a_share_must_leave_room_for_fresh_rows(kind, share):
+    with pytest.raises(UserError, match="less than 1"):
+        kind(share=share)
+
+
+def mixing(kind="ReservoirReplay", share=0.25):
+    return ["--data.replay", kind, "--data.replay.capacity", 40, "--data.replay.share", share]
+
+
+def buffer_of(run):
+    return checkpoint_of(run)["experience"]["ranks"][0]["replay"]
+
+
+@pytest.mark.parametrize(("kind", "batch_size"), [("ReservoirReplay", 3), ("ReservoirReplay", 1), ("ParetoReplay", 3)])
+def test_replayed_rows_replace_fresh_ones_and_a_pause_changes_nothing(cli, fit, kind, batch_size):
+    fit = [*fit, *mixing(kind, 0.7), "--data.batch_size", batch_size, "--data.total_steps", 12]
+    cli(*fit, "--run_dir", "whole")
+    cli(*fit, "--run_dir", "paused", "--trainer.max_steps", 7)
+    cli(*fit, "--run_dir", "paused")
+    assert same_weights("whole", "paused")
+    replayed, shared = buffer_of("paused")["replayed"], checkpoint_of("paused")["experience"]["shared"]
+    assert replayed == pytest.approx(0.7 * 22 * batch_size, abs=1)  # the first step has none to replay
+    assert sum(shared["windows"].values()) == sum(shared["sampler"]["rows"].values()) == 24 * batch_size - replayed
+
+
+@pytest.mark.slow
+def test_the_buffer_comes_along_to_a_new_corpus_and_keeps_the_old_one_known(cli, fit, library):
+    Path("new.txt").write_text("QUITE ANOTHER TEXT, ALL IN CAPITALS. " * 200)
+    fit = [*fit, "--model.lr", 0.02, "--data.total_steps", 30, "--trainer.val_check_interval", 60]
+    cli(*fit, *mixing(share=0), "--run_dir", "old")
+    new = ["--data.corpus", "new.txt", "--data.eval_corpora", f"{{old: {library / 'sums.jsonl'}}}"]
+    cli(*fit, *new, "--data.replay", "null", "--model.init_from", "old", "--run_dir", "none")
+    cli(*fit, *new, *mixing(), "--model.init_from", "old", "--run_dir", "continued")
+    cli("fit", "--branch_from", "old", *new, *mixing(), "--data.total_steps", 60, "--run_dir", "branch")
+    before, none = (float(rows_of("none")[row]["val/eval/old"]) for row in (0, -1))
+    for run in ("continued", "branch"):
+        assert float(rows_of(run)[-1]["val/eval/old"]) - before < 0.5 * (none - before)
+        assert (buffer_of(run)["seen"], buffer_of(run)["replayed"]) == (180 + 135, 45)
+
+
+@pytest.mark.slow
+def test_a_buffer_that_cannot_come_along_is_reported(cli, fit):
+    fit = [*fit, "--data.total_steps", 2]
+    cli(*fit, "--data.replay", "null", "--run_dir", "none")
+    cli(*fit, *mixing(), "--run_dir", "kept")
+    cases = {
+        "kept no replay buffer": [*fit, *mixing(), "--model.init_from", "none"],
+        "kept another kind": ["fit", "--branch_from", "kept", *mixing("ParetoReplay"), "--data.total_steps", 4],
+        "had another context": [*fit, *mixing(), "--model.init_from", "kept", "--data.context", 8],
+    }
+    for number, (reason, command) in enumerate(cases.items()):
+        assert cli(*command, "--run_dir", f"run-{number}").err.count(reason) == 1
+    assert buffer_of("run-2")["rows"].shape == (10, 9)
+    assert buffer_of("run-2")["rows"].dtype == torch.int32

@@ -29,14 +29,14 @@ def started(sampler, levels=(1, 1, 1), sizes=None):
     return sampler
 
 
-def run(sampler, steps, losses_at, first=0):
-    """`losses_at` gives every topic's loss from the rows drawn so far. Returns each step's topics."""
+def run(sampler, steps, losses_at, first=0, memorised=0.0):
+    """`losses_at` gives every topic's held-out loss from the rows drawn so far. Returns each step's topics."""
     drawn = []
     for step in range(first, first + steps):
         if sampler.probe_tokens_wanted():
             sampler.observe_probe(losses_at(sampler.rows))
         drawn.append(sampler.draw(ROWS, np.random.default_rng(step)))
-        sampler.observe(drawn[-1], losses_at(sampler.rows)[drawn[-1]])
+        sampler.observe(drawn[-1], ((1 - np.asarray(memorised)) * losses_at(sampler.rows))[drawn[-1]])
     return np.array(drawn)
 
 
@@ -63,6 +63,7 @@ def test_a_restored_sampler_draws_what_the_original_would(make, pause):
 
 def test_learning_progress_leaves_noise_however_high_its_loss():
     sampler, rng = started(LearningProgress()), np.random.default_rng(0)
+    sampler.know_text(np.array([6.0, 6.0, 7.0]), np.array([True, True, False]))
     drawn = run(sampler, 400, lambda rows: np.array([*falling(rows[:2]), 7 + rng.normal(0, 0.005)]))
     assert (drawn[200:] == 2).mean() < 0.05
     assert sampler.weights()[0] == pytest.approx(sampler.weights()[1], rel=0.2)
@@ -70,10 +71,64 @@ def test_learning_progress_leaves_noise_however_high_its_loss():
     assert all(len(set(topics)) > 1 for topics in drawn)
 
 
-def test_learning_progress_leaves_a_topic_that_it_has_read_many_times():
-    sampler = started(LearningProgress(), sizes=[10**9, 10**9, 1000])
-    drawn = run(sampler, 400, lambda rows: np.full(3, falling(rows.sum())))
-    assert (drawn == 2).mean() < 0.04
+def test_many_passes_cost_a_topic_its_share_only_if_it_is_being_memorised():
+    sampler = started(LearningProgress(), sizes=[10**9, 15_000, 15_000])
+    run(sampler, 400, lambda rows: np.full(3, falling(rows.sum())), memorised=[0, 0, 0.4])
+    assert sampler.weights() == pytest.approx([0.5, 0.45, 0.05], abs=0.04)
+
+
+def test_a_memorised_topic_regains_its_share_once_it_is_forgotten():
+    sampler = started(LearningProgress(), levels=(1, 1), sizes=[10**9, 10_000])
+    run(sampler, 200, lambda rows: np.array([falling(rows[0]), 1]), memorised=[0, 0.4])
+    assert sampler.weights()[1] < 0.1
+    run(sampler, 200, lambda rows: np.array([falling(rows[0]), 1.5]), 200, memorised=[0, 0.2])
+    assert sampler.weights()[1] > 0.45
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "text"),
+    [
+        (lambda rows: 0.3 + rows / 3000, lambda rows: 0.05 + 4 * 0.99**rows, False),
+        (lambda rows: 3.3 + rows / 3000, lambda rows: 1.2 + 0.3 * 0.999**rows, False),
+        (lambda rows: 0.1 + 2.2 * 0.9**rows, lambda rows: 0.3 + 2 * 0.999**rows, False),
+        (lambda rows: 2.0, lambda rows: 1.99 + 0.01 * 0.999**rows, False),
+        (lambda rows: 5.0 + rows / 3000, lambda rows: 1 + 4 * 0.999**rows, True),
+    ],
+    ids=["continued", "pretrained", "soon-learned", "converged", "text-at-any-level"],
+)
+def test_a_topic_that_is_known_keeps_its_share_without_progress(old, new, text):
+    sampler = started(LearningProgress(), levels=(1, 1))
+    if text:
+        sampler.know_text(np.array([5.0, 5.0]), np.array([True, True]))
+    drawn = run(sampler, 400, lambda rows: np.array([old(rows[0]), new(rows[1])]))
+    assert (drawn == 0).mean() == 0.5
+
+
+def test_noise_that_is_forgotten_and_learned_again_earns_nothing_though_no_topic_improves():
+    sampler = started(LearningProgress())
+    sampler.know_text(np.array([6.0, 6.0, 5.0]), np.array([True, False, False]))
+    drawn = run(sampler, 600, lambda rows: np.array([3.0, 2.0, 6 - math.cos(max(0, rows.sum() - 500) / 500)]))
+    assert np.bincount(drawn[60:].ravel()) / drawn[60:].size == pytest.approx([0.5, 0.5, 0], abs=0.01)
+
+
+def test_a_branch_with_other_topics_counts_passes_afresh_and_goes_on_probing():
+    parent, branch = started(LearningProgress(), levels=(1, 1), sizes=[10**9, 5000]), LearningProgress()
+    run(parent, 400, falling, memorised=[0, 0.5])
+    assert parent.weights()[1] < 0.05
+    branch.start([Topic("t1", 1, 5000), Topic("new", 1, 10**9)], CONTEXT)
+    branch.load_state_dict(parent.state_dict())
+    assert branch.weights() == pytest.approx([0.5, 0.5])
+    run(branch, 30, falling)
+    assert math.isfinite(branch.state_dict()["history"][-1][1]["new"])
+
+
+def test_a_state_without_the_levels_keeps_its_weights_until_the_next_probe():
+    before, after = started(LearningProgress(), levels=(1, 1, 1)), started(LearningProgress())
+    run(before, 100, losses := lambda rows: np.array([*falling(rows[:1]), 0.5, 7.0]))
+    after.load_state_dict({key: before.state_dict()[key] for key in ("steps", "rows", "losses", "history", "first")})
+    assert after.weights() == pytest.approx([1, 0, 0], abs=0.01)
+    run(after, 30, losses, 100)
+    assert after.weights()[1] > 0.3
 
 
 def test_learning_progress_on_examples_stays_off_noise_long_after_it_has_converged():

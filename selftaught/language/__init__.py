@@ -5,6 +5,7 @@ from selftaught.language.networks.decoder import Decoder
 from selftaught.language.networks.pampar import Pampar
 from selftaught.language.networks.pretrained import Pretrained
 from selftaught.language.replay import ParetoReplay
+from selftaught.language.reservoir import ReservoirReplay
 from selftaught.sampling import Curiosity, LearningProgress, Proportional, Sampler, Uniform
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "ParetoReplay",
     "Pretrained",
     "Proportional",
+    "ReservoirReplay",
     "Sampler",
     "Uniform",
 ]

@@ -10,7 +10,7 @@ The importance score is the original's. The departures:
 import math
 import re
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from selftaught.errors import require_at_least
-from selftaught.files.class_paths import Recorded
+from selftaught.language.replay_base import Decode, Replay, require_share
 
 SCORED_TOKENS = 200
 _NOVELTY_HISTORY = 20
@@ -88,19 +88,22 @@ class Memory:
         return 3 if score >= 0.85 and self.frequency >= 3 else 2 if score >= 0.6 else 1 if score >= 0.3 else 0
 
 
-class ParetoReplay(Recorded):
+class ParetoReplay(Replay):
     """Keeps the most important sequences that this rank has trained on, and spends a step on them now and then.
 
     Args:
         capacity: Sequences that each rank keeps. The least important one makes room.
-        every: One optimiser step in this many is drawn from the buffer.
+        every: One optimiser step in this many is drawn from the buffer, unless `share` is given.
+        share: The share of each batch that is replayed. Null replays whole steps, by `every`.
     """
 
-    def __init__(self, capacity: int = 256, every: int = 50) -> None:
+    def __init__(self, capacity: int = 256, every: int = 50, share: float | None = None) -> None:
         require_at_least(1, capacity=capacity)
         require_at_least(2, every=every)
+        require_share(share)
         self.capacity = capacity
         self.every = every
+        self.share = share
         self.memories: list[Memory] = []
         self.replayed = 0
         self._scores = np.zeros(capacity)
@@ -111,7 +114,20 @@ class ParetoReplay(Recorded):
         """Whether the step that follows `step` finished ones replays."""
         return (step + 1) % self.every == 0
 
-    def offer(self, tokens: np.ndarray, loss: float, decode: Callable[[list[int]], str]) -> None:
+    def rows_due(self, step: int, batch: int, batch_size: int) -> int:
+        return batch_size * self.is_due(step) if self.share is None else super().rows_due(step, batch, batch_size)
+
+    def rows_held(self) -> int:
+        return len(self.memories)
+
+    def tokens_in(self, slot: int) -> np.ndarray:
+        return self.memories[slot].tokens
+
+    def consider(self, rows: np.ndarray, losses: list[float], decode: Decode, rng: np.random.Generator) -> None:
+        for row, loss in zip(rows, losses, strict=True):
+            self.offer(row, loss, decode)
+
+    def offer(self, tokens: np.ndarray, loss: float, decode: Decode) -> None:
         """Consider a sequence that has just been trained on."""
         if (slot := self._slots.get(tokens.tobytes())) is not None:
             memory = self.memories[slot]

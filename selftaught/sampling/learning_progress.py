@@ -1,4 +1,4 @@
-"""The default sampler: train most where the held-out loss is still falling.
+"""The default sampler: all topics equally, but for those that prove to be noise or are being memorised.
 
 The idea is ADO's (Jiang et al., arXiv 2410.11820): prefer topics whose loss can still be reduced. The departures:
 
@@ -6,11 +6,12 @@ The idea is ADO's (Jiang et al., arXiv 2410.11820): prefer topics whose loss can
 - Only a new best counts. Noise that is forgotten and learned again earns nothing either.
 - Weight stops growing once progress is clear. Progress follows weight, so weight in proportion to progress starves
   whichever topics fall behind first.
-- A topic's weight fades after several passes over its data, because its probe also gains from the other topics.
+- A topic that has been learned needs no progress. It stalls as noise does, and rises as noise does once it is dropped,
+  so only the level of its loss tells the two apart.
+- A topic's weight fades after several passes over its data, soonest if its training loss is far below its probe's.
 
 Where rows are single examples, a run often reads its data many times and stops improving long before its end. There the
 span of progress reaches back far enough to hold a real fall, and passes count against those over all the data.
-Otherwise a model that has converged would turn to the noise that it had dropped.
 """
 
 from collections.abc import Sequence
@@ -23,11 +24,19 @@ from selftaught.sampling.base import Sampler, Topic
 
 _SPAN = 8  # progress is the fall in loss since an eighth of the run so far
 _LEAST_FALL = 0.25  # of the whole fall since the first probe, which the span must hold where rows are examples
+_LEAST_PROGRESS = 0.02  # of a topic's loss; a probe falls by less than this by chance
 _PROBE_GROWTH = 1.1  # progress is measured in log time, so probes can thin out
+_OPENING_STEPS = 10  # enough for a new model to lose the confidence of its random weights
+_LEARNED = (0.2, 0.4)  # below chance by this share of it, a loss begins to count as learned, and counts in full
+_SHOWN = (0.15, 0.3)  # the same for the fall that shows the opening losses to have been chance
+_MEMORISED = 0.2  # the share by which a training loss must be below the probe's for `passes` to hold as it is
+_DOUBLING = 0.07  # each such share less doubles `passes`
+# What is saved for each topic, and the value of one that a checkpoint does not know.
+_COLUMNS = {"first": np.nan, "opening": np.nan, "kept": 0.0, "patience": 1.0, "earlier_rows": 0}
 
 
 class LearningProgress(Sampler):
-    """Mixes topics within each batch, by their progress on held-out probes.
+    """Mixes topics equally, and leaves those whose held-out probes show them to be noise or memorised.
 
     Example::
 
@@ -36,16 +45,19 @@ class LearningProgress(Sampler):
     Args:
         probe_tokens: Held-out tokens of each topic in a probe of `Curriculum`.
         probe_budget: The most that probes may score, as a share of what is trained on.
-        saturation: The share of the topics' mean progress that earns a full weight. Below it, weight falls with the
-            square of progress.
-        passes: The number of passes over a topic's data at which its weight is halved. In `Mixture`, it is
-            multiplied by the passes over all the data, once those exceed one.
+        saturation: The share of the topics' mean progress that earns a full weight for one that may be noise. Below
+            it, weight falls with the square of progress.
+        passes: The number of passes over its data at which the weight of a topic that is being memorised is halved. In
+            `Mixture`, it is multiplied by the passes over all the data, once those exceed one.
         floor: The share of rows that is spread evenly, so that no topic is dropped for good.
         probe_examples: Held-out examples of each source in a probe of `Mixture`.
     """
 
     hears = "losses"
-    _ACCOUNTED = ("_sizes", "_total", "_first", "_history", "_preference")
+    _ACCOUNTED = (
+        *("_sizes", "_total", "_first", "_history", "_preference"),
+        *("_opening", "_text", "_kept", "_patience", "_earlier_rows", "_heard"),
+    )
 
     def __init__(
         self,
@@ -74,7 +86,30 @@ class LearningProgress(Sampler):
         """Each topic's first probe loss. It stays NaN unless rows are examples."""
         self._history: list[tuple[int, np.ndarray]] = []
         """Units trained on at each probe, and each topic's best loss by then."""
+        self._opening = np.full(len(topics), np.nan)
+        """Each topic's running loss after the first few steps."""
+        self._text: tuple[np.ndarray, np.ndarray] | None = None
+        self._kept = np.ones(len(topics))
+        """The least preference of each topic, whatever its progress."""
+        self._patience = np.ones(len(topics))
+        """What `passes` is multiplied by."""
+        self._earlier_rows = np.zeros(len(topics), np.int64)
+        """Those from before it took over, or before the latest new topic. They count as no passes."""
+        self._heard = 0
+        """Steps since it took over, which a branch may ask it to do in mid-run."""
         self._preference = np.ones(len(topics))
+
+    def know_text(self, chance: np.ndarray, structured: np.ndarray) -> None:
+        """Hear each topic's loss under its own token frequencies, and whether a token tells anything of the next."""
+        self._text = chance, structured
+
+    def observe(self, topics: np.ndarray, losses: np.ndarray) -> None:
+        if not self._heard:
+            self._earlier_rows = self.rows.copy()
+        super().observe(topics, losses)
+        self._heard += 1
+        if self._heard <= _OPENING_STEPS:
+            self._opening = self.losses.copy()
 
     def probe_rows_wanted(self) -> int:
         return self.probe_examples if self._probe_is_due(self.probe_examples) else 0
@@ -101,30 +136,64 @@ class LearningProgress(Sampler):
             if np.nansum(self._history[1][1] - best) < least:
                 break
             del self._history[0]
+        self._kept = self._unlike_noise(best)
+        # Against the best probe, so that the gap closes when a topic is forgotten and both of its losses rise.
+        gap = 1 - np.divide(self.losses, best, out=np.zeros(len(best)), where=best > 0)
+        self._patience = 2 ** np.nan_to_num((_MEMORISED - gap) / _DOUBLING).clip(0, 20)
         self._prefer()
 
+    def _unlike_noise(self, best: np.ndarray) -> np.ndarray:
+        """From 0 to 1. Noise is at chance, and is known for noise only beside a topic that is not."""
+        if self._text is not None:
+            chance, structured = self._text
+            learned = np.maximum(structured, _ramp(chance - best, chance, _LEARNED))
+            return np.maximum(learned, 1 - learned.max())
+        if np.isnan(self._opening).all():  # a checkpoint may lack it
+            self._opening = np.fmax(self._first, self._history[0][1])
+        # The highest opening loss stands for chance if some topic has gone far below the lowest. A model that knew
+        # some of them from the start has no such topic, and so keeps all.
+        chance, lowest = np.fmax.reduce(self._opening), np.fmin.reduce(self._opening)
+        shown = _ramp(lowest - np.fmax(best, self.losses), chance, _SHOWN).max()
+        return np.maximum(_ramp(chance - best, chance, _LEARNED), 1 - shown)
+
     def _prefer(self) -> None:
-        progress = self._history[0][1] - self._history[-1][1] if self._history else np.zeros(len(self.topics))
-        known = np.isfinite(progress)
-        if known.any() and progress[known].max() > 0:
-            typical = progress[known].mean()
-            self._preference = np.minimum(1, np.where(known, progress, np.inf) / (self.saturation * typical)) ** 2
-        else:
-            self._preference = np.ones(len(self.topics))
+        self._preference = np.ones(len(self.topics))
+        if len(self._history) < 2:
+            return
+        best = self._history[-1][1]
+        progress = self._history[0][1] - best
+        if (known := np.isfinite(progress) & (best > 0)).any():
+            enough = np.maximum(self.saturation * progress[known].mean(), _LEAST_PROGRESS * best[known])
+            self._preference[known] = np.maximum(np.minimum(1, progress[known] / enough) ** 2, self._kept[known])
+        if not self._preference.any():
+            self._preference += 1
 
     def weights(self) -> np.ndarray:
-        passes = self.rows * self.context / self._sizes
+        passes = (self.rows - self._earlier_rows).clip(0) * self.context / self._sizes
         if self.context == 1:
-            passes /= max(1, self._trained() / self._total)
-        preference = self._preference / (1 + (passes / self.passes) ** 4)
+            passes /= max(1, passes @ self._sizes / self._total)
+        preference = self._preference / (1 + (passes / (self.passes * self._patience)) ** 4)
         return (1 - self.floor) * preference / preference.sum() + self.floor / len(self.topics)
 
     def state_dict(self) -> dict[str, Any]:
         history = [(units, self.by_name(best)) for units, best in self._history]
-        return super().state_dict() | {"history": history, "first": self.by_name(self._first)}
+        columns = {name: self.by_name(getattr(self, f"_{name}")) for name in _COLUMNS}
+        return super().state_dict() | {"history": history, "heard": self._heard} | columns
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._first = self.in_order(state.get("first", {}), np.nan)
+        for name, default in _COLUMNS.items():
+            setattr(self, f"_{name}", self.in_order(state.get(name, {}), default))
+        self._heard = state.get("heard", self.steps and self.steps + _OPENING_STEPS)
+        if any(topic.name not in state.get("first", state["rows"]) for topic in self.topics):
+            self._earlier_rows = self.rows.copy()  # or the topics read so far would give way to the new one
         self._history = [(units, self.in_order(best, np.nan)) for units, best in state["history"]]
+        if self._history and (last := self._history[-1][0]) > self._trained():  # it has lost topics, and their rows
+            self._history = [(units * self._trained() // last, best) for units, best in self._history]
         self._prefer()
+
+
+def _ramp(fall: np.ndarray, chance: np.ndarray, ends: tuple[float, float]) -> np.ndarray:
+    """From 0 to 1, as the fall's share of chance goes from one end to the other. It is 0 where either is unknown."""
+    share = np.divide(fall, chance, out=np.zeros(len(fall)), where=chance > 0)
+    return np.interp(np.nan_to_num(share), ends, (0, 1))
