@@ -1,9 +1,18 @@
-"""Makes a messy library, a clean one and their shared tokenizer, for comparing samplers with `selftaught compare`.
+"""Makes libraries and their shared tokenizer, for comparing samplers and replay with `selftaught compare`.
 
     python benchmarks/mixing_libraries.py runs/libraries
 
-There is one pair to tune on and one to report on, which share no source. They are cut from Debian packages, which are
+There is one set to tune on and one to report on, which share no source. They are cut from Debian packages, which are
 downloaded and unpacked, not installed.
+
+    clean     six real topics
+    messy     those, random characters and a tiny topic
+    unequal   the six, cut to sizes from megabytes down to 10 KB
+    old       two topics of prose
+    new       two of code
+    both      all four
+    unseen    other documents from the sources of `old`
+    noisy     a topic of `old`, one of `new`, and the random characters
 """
 
 import argparse
@@ -20,6 +29,8 @@ from selftaught.language.holdout import Holdout
 
 DOCUMENT_CHARACTERS = 2000
 NOISE_CHARACTERS = 400_000
+UNEQUAL_DOCUMENTS = (1600, 200, 50, 25, 12, 5)
+UNSEEN_DOCUMENTS = 20
 
 
 class Source(NamedTuple):
@@ -50,6 +61,9 @@ SOURCES = {
     },
 }
 
+OLD = {"report": ("english", "spanish"), "tune": ("german", "italian")}
+NEW = {"report": ("cpp", "lisp"), "tune": ("tcl", "c_headers")}
+
 
 def _unpacked(package: str, work: Path) -> Path:
     folder = work / "packages" / package
@@ -60,28 +74,37 @@ def _unpacked(package: str, work: Path) -> Path:
     return folder
 
 
-def _documents(source: Source, work: Path) -> list[str]:
+def _documents(source: Source, work: Path) -> tuple[list[str], list[str]]:
+    """Those of the topic, and a few others."""
     documents = []
     for path in sorted(_unpacked(source.package, work).glob(source.pattern)):
         raw = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         text = raw.decode(errors="ignore")
         documents += [text[start : start + DOCUMENT_CHARACTERS] for start in range(0, len(text), DOCUMENT_CHARACTERS)]
     documents = [text for text in documents if len(text) == DOCUMENT_CHARACTERS]
-    return random.Random(0).sample(documents, source.characters // DOCUMENT_CHARACTERS)
+    rng = random.Random(0)
+    chosen = rng.sample(documents, source.characters // DOCUMENT_CHARACTERS)
+    others = sorted(set(documents) - set(chosen))
+    return chosen, rng.sample(others, min(len(others), UNSEEN_DOCUMENTS))
 
 
 def build(name: str, work: Path) -> None:
-    """The messy library, and the clean one: its six real topics alone."""
-    topics = {topic: _documents(source, work) for topic, source in SOURCES[name].items()}
+    drawn = {topic: _documents(source, work) for topic, source in SOURCES[name].items()}
+    topics = {topic: chosen for topic, (chosen, _) in drawn.items()}
+    real, old, new = list(topics)[:-1], OLD[name], NEW[name]
     rng, alphabet = random.Random(name), string.ascii_letters + string.digits + string.punctuation + " "
     count = NOISE_CHARACTERS // DOCUMENT_CHARACTERS
     topics["noise"] = ["".join(rng.choices(alphabet, k=DOCUMENT_CHARACTERS)) for _ in range(count)]
-    messy, clean = work / "messy", work / "clean"
-    for topic, documents in topics.items():
-        for folder in (messy,) if topic in ("noise", "tiny") else (messy, clean):
-            folder.mkdir(parents=True, exist_ok=True)
+    whole = {"messy": topics, "clean": real, "old": old, "new": new, "both": old + new}
+    whole["noisy"] = (old[0], new[0], "noise")
+    libraries = {library: {topic: topics[topic] for topic in names} for library, names in whole.items()}
+    libraries["unequal"] = {topic: topics[topic][:size] for topic, size in zip(real, UNEQUAL_DOCUMENTS, strict=True)}
+    libraries["unseen"] = {topic: drawn[topic][1] for topic in old}
+    for library, texts in libraries.items():
+        (folder := work / library).mkdir(parents=True, exist_ok=True)
+        for topic, documents in texts.items():
             (folder / f"{topic}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
-    corpus = Corpus(messy, Holdout(validation_fraction=0.05, test_fraction=0.1))  # as in overlays/mixing.yaml
+    corpus = Corpus(work / "messy", Holdout(validation_fraction=0.05, test_fraction=0.1))  # as in overlays/mixing.yaml
     corpus.trained_tokenizer("bpe", 1024, retrain=True).save(work / "tokenizer")
     print("Library:", " ".join(f"{topic.name}:{topic.fingerprint[:6]}" for topic in corpus.topics))
 
