@@ -5,18 +5,29 @@ model:
   init_args:
     network:
       class_path: Decoder
-      init_args: {width: 64, layers: 2, heads: 2}
+      init_args:
+        width: 64
+        layers: 2
+        heads: 4
+        kv_heads: 2
+        hidden: 160
+        # These three help a run of a few hundred steps to learn from the characters just before.
+        tie_embeddings: false
+        rotary_base: 100
+        attention_bias: true
     optimizer: muon
-    lr: 0.01
+    lr: 0.018
+    weight_decay: 0.05
+    betas: [0.8, 0.95]  # so short a run gains from a short memory
     warmup_steps: 10
-    decay_fraction: 0.6
+    decay_fraction: 0.7
 data:
   class_path: Curriculum
   init_args:
     tokenizer: characters
     context: 64
-    batch_size: 24
-    total_steps: 500
+    batch_size: 20
+    total_steps: 380
     test_fraction: 0.1
     validation_tokens: 8192
 trainer:
@@ -27,4 +38,4 @@ throughput:
   grid:
     trainer.accelerator: [cpu, cuda, mps]
     threads: [1, all]
-    data.batch_size: [12, 24, 96]
+    data.batch_size: [10, 20, 80]
