@@ -12,11 +12,15 @@ from types import SimpleNamespace
 import datasets
 import pytest
 from huggingface_hub import constants
+from lightning.pytorch import seed_everything
+from support import checkpoint_of, same_weights
 
-from selftaught import UserError
-from selftaught.language import sources
+from selftaught import RunDirectory, UserError
+from selftaught.datamodules import Curriculum
+from selftaught.language import Decoder, sources
 from selftaught.language.documents import USUAL_FIELDS, Fields, read_pieces
 from selftaught.language.library import find_library
+from selftaught.lightning_modules import LanguageModel
 
 pytestmark = pytest.mark.quick
 COMMIT = "0123456789" * 4
@@ -85,6 +89,30 @@ def test_a_data_set_gives_the_rows_that_it_shows():
 def test_what_cannot_be_read_again_is_refused(make, message):
     with pytest.raises(UserError, match=message):
         find_library(make())
+
+
+@pytest.mark.slow
+def test_a_script_trains_on_a_data_set_and_resumes(cli, library):
+    def fit(folder, corpus, steps):
+        seed_everything(0)
+        data = Curriculum(corpus, topic_field="kind", vocab_size=300, context=16, batch_size=2, total_steps=4)
+        run = RunDirectory(folder)
+        trainer = run.trainer(max_steps=steps, accelerator="cpu", enable_progress_bar=False)
+        trainer.fit(LanguageModel(Decoder(width=16, layers=1, heads=2)), data, ckpt_path=run.checkpoint())
+
+    texts = [json.loads(line)["text"] for line in (library / "prose.jsonl").read_text().splitlines()]
+    whole = datasets.Dataset.from_dict({"text": texts, "kind": ["a", "b"] * 30})
+    fit("through", whole.shuffle(0), 4)
+    fit("paused", whole.shuffle(1), 2)
+    with pytest.raises(UserError, match="changed"):
+        fit("paused", whole.select(range(50)), 4)
+    fit("paused", datasets.DatasetDict(train=whole), 4)
+    assert same_weights("through", "paused")
+    stored = checkpoint_of("through")["selftaught"]["settings"]["data"]["init_args"]
+    assert (stored["corpus"], stored["topic_field"]) == ("<not stored: Dataset>", "kind")
+    whole.save_to_disk("saved")
+    assert "corpus is <not stored: Dataset>" in cli("test", "--run_dir", "through", status=2).err
+    assert "test/loss" in cli("test", "--run_dir", "through", "--data.corpus", "saved").out
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -189,3 +217,19 @@ def test_a_hub_that_never_answers(hub, monkeypatch):
         constants.ENDPOINT = f"http://127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(UserError, match="does not exist here, and the Hub cannot be reached"):
             find_library("txets/books")
+
+
+@pytest.mark.slow
+def test_a_prepared_data_set_trains_without_a_network(hub, cli, fit, library, monkeypatch):
+    records = (library / "prose.jsonl").read_text().splitlines(keepends=True)
+    files = {
+        "README.md": "# A card",
+        "data/train-0.jsonl": "".join(records[9:]),
+        "data/test-0.jsonl": "".join(records[:9]),
+    }
+    monkeypatch.setitem(REPOS, "lab/prose", files)
+    settings = [*fit[1:], "--data.corpus", "lab/prose"]
+    assert "README.md: skipped" in cli("prepare", *settings).err
+    hub.go_offline()
+    cli("fit", *settings, "--run_dir", "run", "--trainer.max_steps", 1)
+    assert Path("run/topics.txt").read_text().splitlines()[1].split()[:4:3] == ["prose", "9"]

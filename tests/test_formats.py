@@ -136,6 +136,11 @@ def test_a_tsv_that_quotes_nothing():
     assert read.texts == ['"Go," she said.', '"An open quote', "The end."]
 
 
+def test_a_table_as_a_spreadsheet_saves_it():
+    read = Read("a.csv", f"Export of May\r\nID;Body;Split\r\n1;{PROSE};Test\r\n".encode("utf-8-sig"))
+    assert (read.texts, read.splits) == ([PROSE], ["test"])
+
+
 def test_a_broken_row_costs_only_itself():
     read = Read("a.csv", b'id,text\n1,"a "quote" here"\n2,sound\n3,too,many\n4,last\n')
     assert (read.texts, [each.line for each in read.broken]) == (["sound", "last"], [2, 4])
@@ -218,6 +223,9 @@ def test_metadata_is_left_out_and_the_guess_is_reported(form, key):
         ({"id": "a1", "question": PROSE, "answer": "42", "license": "Apache License 2.0"}, f"{PROSE} 42"),
         ({"frage": PROSE, "antwort": MORE}, f"{PROSE} {MORE}"),
         ({"title": MORE, "raw_content": PROSE, "quality_signals": json.dumps({"a": PROSE * 9})}, PROSE),
+        ({"problem": PROSE, "proof": MORE}, f"{PROSE} {MORE}"),
+        ({"q": "2+2", "a": "4"}, "2+2 4"),
+        ({"user": "bob", "tweet": PROSE, "target": "spam"}, PROSE),
         ({"code": "NO", "description": PROSE}, PROSE),
         ({"repo_name": "a/b", "path": "my dir/a b.py", "code": "x=1", "license": "mit"}, "x=1"),
         ({"headline": MORE, "abstract": PROSE * 9, **ABOUT}, PROSE * 9),

@@ -32,6 +32,8 @@ _ARCHIVE = re.compile(rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|.{257}ustar[\0 ]", re.DO
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _JSON_LINES = re.compile(rb'\{\s*"[^\n]*\}\r?\n\{\s*"')
 _HEAD_BYTES = 2**18
+_HEADINGS = (*USUAL, "raw_content", "body", "document", "question", "prompt", "id", "url")
+"""By these a table's header is told from a title above it."""
 
 Report = Callable[[Broken], None]
 
@@ -124,7 +126,7 @@ def _records(path: Path, form: str, notice: Notice, fields: Fields, choose: Choi
     if form == "json":
         return read_records(path, notice)
     if form == "csv":
-        return read_table(path, [*filter(None, (fields.text, fields.topic)), *USUAL], notice)
+        return read_table(path, [*filter(None, (fields.text, fields.topic)), *_HEADINGS], notice)
     return map(Record._make, enumerate(read_rows(path, form, choose, decoded=not fields.legacy), start=1))
 
 

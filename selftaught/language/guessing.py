@@ -4,7 +4,6 @@ The original joins all of a record's strings. That is kept where all of them are
 """
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -36,6 +35,7 @@ _IDENTIFIER = re.compile(r"[!-~]*|[\d\s:./+TZ-]*")
 _REPEATS = 10
 """A short field whose values come this often on average is a label."""
 _SHORT = 80
+_MOST = 0.8
 
 
 @lru_cache(4096)
@@ -55,41 +55,47 @@ def _is_prose(values: list[str]) -> bool:
     return not is_label and 2 * sum(not _IDENTIFIER.fullmatch(value) for value in values) >= len(values)
 
 
+def _strings(records: Sequence[dict[str, Any]], without: Sequence[str]) -> tuple[dict[str, list[str]], int]:
+    """Each field's strings, and the characters that lie deeper and are not known to be metadata."""
+    strings: dict[str, list[str]] = {}
+    nested = 0
+    for name, value in (field for record in records for field in record.items() if field[0] not in without):
+        if isinstance(value, str) and not value.startswith(('{"', '[{"', '["')):
+            if value.strip():
+                strings.setdefault(name, []).append(value)
+        elif _role(name) != "metadata":
+            nested += sum(len(leaf) for _, leaf in leaves(value, name) if isinstance(leaf, str))
+    return strings, nested
+
+
 def guess(records: Sequence[dict[str, Any]], without: Sequence[str] = (), by_name: bool = False) -> list[str]:
     """The fields to join: none if that is ambiguous, or none holds text. `by_name` trusts only the known names."""
-    strings: dict[str, list[str]] = {}
-    sizes: Counter[str] = Counter()
-    nested = 0
-    for record in records:
-        for name, value in record.items():
-            if name in without:
-                continue
-            if isinstance(value, str) and not value.startswith(('{"', '[{"', '["')):
-                if value.strip():
-                    strings.setdefault(name, []).append(value)
-                    sizes[name] += len(value)
-            elif _role(name) != "metadata":
-                nested += sum(len(leaf) for _, leaf in leaves(value, name) if isinstance(leaf, str))
-    roles = {name: _role(name) for name in strings}
-    prose = [name for name, values in strings.items() if roles[name] != "metadata" and _is_prose(values)]
-    rest = sum(sizes[name] for name in prose)
-    # `code` may be a country's, so a body has to outweigh the others or be prose itself.
-    bodies = [name for name in strings if roles[name] == "body" and (name in prose or sizes[name] > rest)]
-    turns = [name for name in strings if roles[name] == "turn"]
-    unknown = [name for name in prose if roles[name] == "unknown"]
-    if "alternative" in roles.values():
+    strings, nested = _strings(records, without)
+
+    def size(*names: str) -> int:
+        return sum(len(value) for name in names for value in strings[name])
+
+    def having(role: str) -> list[str]:
+        return [name for name in strings if _role(name) == role]
+
+    if having("alternative"):
         return []
-    if turns or bodies:
-        chosen = [name for name in strings if name in turns or name in bodies]
-        if len(bodies) > 1 and not turns and len(records) < sum(len(strings[name]) for name in bodies):
-            return []  # two forms of one document, such as `html` and `markdown`
-        if all(sizes[name] <= sum(map(sizes.__getitem__, chosen)) for name in unknown):
-            return chosen if nested <= sum(map(sizes.__getitem__, chosen)) or len(chosen) > 1 else []
-    chosen = [name for name in strings if name in prose or name in turns]
-    largest = max(chosen, key=sizes.__getitem__, default="")
-    if by_name or nested > rest:
+    prose = [name for name, values in strings.items() if _role(name) != "metadata" and _is_prose(values)]
+    # `code` may be a country's, `user` a login and `target` a label. But an answer may be one word.
+    bodies = [name for name in having("body") if name in prose or size(name) > size(*prose)]
+    turns = [name for name in having("turn") if name in prose or name.lower() != "user"]
+    turns = turns if set(turns) & set(prose) or (len(turns) > 1 and not prose) else []
+    named = [name for name in strings if name in turns or name in bodies]
+    texts = [name for name in strings if name in turns or name in prose]
+    unknown = [name for name in texts if name not in named]
+    if len(bodies) > 1 and not turns and len(records) < sum(len(strings[name]) for name in bodies):
+        return []  # two forms of one document, such as `html` and `markdown`
+    is_all_text = len(texts) == len(strings)
+    if named and all(size(name) <= size(*named) for name in unknown) and (bodies or by_name or not is_all_text):
+        return named if nested <= size(*named) or len(named) > 1 else []
+    if by_name or (nested > size(*texts) and len(turns) < 2):
         return []
-    if len(chosen) == len(strings) or len(chosen) < 2 or (len(unknown) == 1 and turns):
-        return chosen
+    if is_all_text or len(texts) < 2 or (len(unknown) == 1 and turns):
+        return texts
     # Among metadata, a second field of prose may be more of it.
-    return [largest] if 5 * sizes[largest] >= 4 * rest else []
+    return [name for name in texts if size(name) >= _MOST * size(*texts)]

@@ -13,6 +13,7 @@ from selftaught.language.names import SPLIT_WORDS, clean
 
 TOPIC_CHARACTERS = 200
 _FIELDS_LISTED = 40
+_SPLIT_KEYS = ("split", "Split", "SPLIT")
 
 
 class NoTextError(UserError):
@@ -33,7 +34,7 @@ def columns_for(fields: Fields, names: list[str], text: Sequence[str] = ()) -> l
     if not text and not (holding(named) if named else set(BODIES) & set(names)):
         return names
     usual = USUAL if not named or fields.optional else ()
-    return holding([*text, *named, *usual, fields.topic or "", "split"])
+    return holding([*text, *named, *usual, fields.topic or "", *_SPLIT_KEYS])
 
 
 def _parts(name: str) -> list[str]:
@@ -47,6 +48,7 @@ class Reading:
         self.path, self.notice = path, notice
         self.named = self._named(fields.text, sample)
         self.topic_field = fields.topic
+        self._split_key = next((key for key in _SPLIT_KEYS[1:] if _has(sample, key)), _SPLIT_KEYS[0])
         self.guessed: list[str] = []
         self._said: set[tuple[str, ...]] = set()
         settings = dict.fromkeys(self.named, "text_field") | ({fields.topic: "topic_field"} if fields.topic else {})
@@ -133,7 +135,7 @@ class Reading:
         return name if name.isprintable() else clean(name)
 
     def split(self, record: Any) -> str | None:
-        if not isinstance(record, dict) or not isinstance(name := record.get("split"), str):
+        if not isinstance(record, dict) or not isinstance(name := record.get(self._split_key), str):
             return None
         if (split := SPLIT_WORDS.get(name.strip().lower())) is None and ("split",) not in self._said:
             self._said.add(("split",))
