@@ -75,7 +75,7 @@ def read_pieces(
         raise BinaryFileError(f"{path} is a binary file, not text.")
     if form == "text":
         yield from _pieces(_text_blocks(path, report, notice))
-    elif fields.legacy:
+    elif form and fields.legacy:
         yield from _legacy_pieces(_records(path, form, notice, fields), report)
     elif form:
         try:
@@ -97,9 +97,11 @@ def _checked_format(path: Path, notice: Notice, fields: Fields) -> str | None:
         fault = "a Git LFS pointer; fetch its content with `git lfs pull`"
         if is_data:
             raise UserError(f"{path} is {fault}.")
-        return notice(f"{path}: skipped, {fault}")
+        notice(f"{path}: skipped, {fault}")
+        return None
     if _ARCHIVE.match(head):
-        return notice(f"{path}: skipped, an archive; unpack it to train on its files")
+        notice(f"{path}: skipped, an archive; unpack it to train on its files")
+        return None
     if head.startswith((PARQUET + b"\x15", ARROW_FILE + b"\0")):
         return "parquet" if head.startswith(PARQUET) else "arrow"
     if is_data and is_plain and plain_name(path.name) != path.name and not _is_text(path, head):

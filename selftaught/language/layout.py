@@ -162,7 +162,7 @@ def _is_wrapped(placed: list[_Placed], beside: Tree) -> bool:
 
 def _shards(entries: Tree, stems: dict[str, str]) -> dict[str, str]:
     """What is left of the name of each entry that is a numbered shard."""
-    found = {}
+    found: dict[str, str] = {}
     for folders in (False, True):
         own = {name: stem for name, stem in stems.items() if isinstance(entries[name], dict) == folders}
         rests = without_shards(set(own.values()), folders)

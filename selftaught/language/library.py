@@ -158,7 +158,7 @@ def _without_pickles(files: Iterable[Path], notes: list[str]) -> tuple[Path, ...
 
 def _with_splits(library: Library) -> Library:
     """An index names the topics, and each one's folder may have splits."""
-    topics, notes, splits = [], list(library.notes), {}
+    topics, notes, splits = [], list(library.notes), dict[Path, str]()
     for topic in library.topics:
         if len(topic.files) > 1:
             folder = Path(os.path.commonpath(topic.files))

@@ -16,6 +16,7 @@ from selftaught.files.compressed import plain_name
 from selftaught.files.storage import cache_root, replacing, writing
 from selftaught.language.cards import CARD, Selection, select
 from selftaught.language.companions import is_paper
+from selftaught.language.layout import Parts
 from selftaught.language.names import format_of, is_source
 
 HUB_NAME = re.compile(
@@ -131,8 +132,8 @@ def from_memory(corpus: Any) -> tuple[Path, Selection]:
         if part.format["type"] == "custom":
             raise UserError("corpus has a transform, which would not be applied. Use `map` for `with_transform`.")
     root = cache_root() / "datasets"
-    files = {(str(name), "train.arrow"): _written(part, root) for name, part in parts.items()}
-    return root, Selection(dict(files), declared=0)
+    files: dict[Parts, str] = {(str(name), "train.arrow"): _written(part, root) for name, part in parts.items()}
+    return root, Selection(files, declared=0)
 
 
 def _written(dataset: Any, root: Path) -> str:
