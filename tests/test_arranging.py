@@ -70,6 +70,16 @@ def test_folders_and_shuffled_shards_are_the_same_corpus(monkeypatch, topics, co
     assert sorted(everything) == sorted(text for texts in topics.values() for text in texts + texts[:2])
 
 
+def test_text_files_are_the_same_documents_as_records():
+    book = "".join(f"línea {index}\n" for index in range(9000))
+    topics = {"long": [book, book[:70_000], "y" * 140_000], "short": numbered(3)}
+    for name, texts in topics.items():
+        Path("files", name).mkdir(parents=True)
+        for letter, text in zip("xyz", texts, strict=True):
+            Path("files", name, f"{letter}.txt").write_text(text)
+    assert outcome(Corpus("files", HOLDOUT)) == outcome(Corpus(shards("mixed", topics, 2), HOLDOUT, fields=BY_SOURCE))
+
+
 def test_a_run_goes_on_to_the_same_weights_when_its_corpus_is_sharded_anew(cli, fit, library):
     fit = [*fit, "--data.total_steps", 6]
     cli(*fit, "--run_dir", "folders")
