@@ -111,6 +111,8 @@ def start(work: Path, run: str, flags: list[str]) -> tuple[dict[str, float], flo
                 peak = max(peak, int(found[1]))
             for mark in re.findall(r"Tokenising(?= \d+ of)|topics?;|First step", log.read_text()):
                 marks.setdefault(mark.replace("s;", ";"), time.perf_counter() - began)
+            if (work / "cache").exists():  # reading begins by taking a lock there
+                marks.setdefault("Reading", time.perf_counter() - began)
             time.sleep(0.02)
     if process.returncode:
         raise SystemExit(log.read_text())
@@ -127,8 +129,7 @@ def measure(form: str, size: int, source: str, tokenizer: Path) -> str:
             write_shard(path, form, max(1, size // SHARDS), source, number)
         flags = ["--data.tokenizer", str(tokenizer), *["--data.topic_field", "source"] * has_fields]
         (first, first_peak), (second, second_peak) = start(work, "first", flags), start(work, "second", flags)
-    # The second start does all that the first does but prepare, and finds the disk's pages as warm.
-    preparing = max(first["topic;"] - second["topic;"], 0.1)
+    preparing = first["topic;"] - first["Reading"]
     tokenising = f"{first['topic;'] - first['Tokenising']:.1f} s" if "Tokenising" in first else "none"
     return (
         f"| {form} | {size:,} MB | {preparing:.1f} s ({size / preparing:.1f} MB/s) | {tokenising} "

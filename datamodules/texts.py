@@ -73,7 +73,7 @@ class Texts(Experience):
 
     @abstractmethod
     def _begin(self, topics: list[Topic]) -> None:
-        """Runs once, when the topics are known."""
+        """Runs when the topics are known, and again if a script's checkpoint then shows them to be others."""
 
     # Preparing
 
@@ -99,6 +99,10 @@ class Texts(Experience):
 
     def _read(self) -> Corpus:
         corpus = Corpus(self.corpus, self.holdout, fields=self.fields)
+        if self.clusters and corpus.arrays:
+            raise UserError(
+                f"{corpus.arrays[0].path} holds tokens, and clusters are found in text. Leave clusters out."
+            )
         # Clusters owe nothing to the files' topics, and so neither should the tokenizer.
         return corpus.arranged(Arrangement(pooled=True)) if self.clusters else corpus
 

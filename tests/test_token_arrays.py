@@ -102,6 +102,7 @@ def test_nanogpts_folder_trains_as_it_is_and_a_change_is_noticed(cli, fit):
     saved("char/val.bin", np.full(300, 26, "u2"))
     Path("char/input.txt").write_text("the text that both were made from")
     assert "Set --data.tokenizer to the one that made it" in cli(*fit, status=2).err
+    assert "Leave clusters out" in cli(*fit, "--data.clusters", 2, status=2).err
     itos = dict(enumerate("abcdefghijklmnopqrstuvwxyz\n"))
     Path("char/meta.pkl").write_bytes(pickle.dumps({"vocab_size": 27, "itos": itos}))
     assert "4,500 training, 300 validation and 500 test tokens; a vocabulary of 27" in cli(*fit, "--run_dir", "a").err

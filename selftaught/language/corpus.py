@@ -89,8 +89,6 @@ class Corpus:
 
     @cached_property
     def ledger(self) -> Ledger:
-        if self.arrangement.labeller and self.arrays:
-            raise UserError(f"{self.arrays[0].path} holds tokens, and clusters are found in text. Leave clusters out.")
         return Ledger(self.sources, self.arrangement, self.cache)
 
     @cached_property
