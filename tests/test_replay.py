@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import checkpoint_of, rows_of, same_weights
+from support import checkpoint_of, rows_of, same_weights, spawn, two_ranks
 
 from selftaught import UserError
 from selftaught.language import ParetoReplay, ReservoirReplay
@@ -135,7 +135,8 @@ def test_the_buffer_comes_along_to_a_new_corpus_and_keeps_the_old_one_known(cli,
     Path("new.txt").write_text("QUITE ANOTHER TEXT, ALL IN CAPITALS. " * 200)
     fit = [*fit, "--model.lr", 0.02, "--data.total_steps", 30, "--trainer.val_check_interval", 60]
     cli(*fit, *mixing(share=0), "--run_dir", "old")
-    new = ["--data.corpus", "new.txt", "--data.eval_corpora", f"{{old: {library / 'sums.jsonl'}}}"]
+    Path("old.jsonl").write_text("".join((library / "sums.jsonl").read_text().splitlines(True)[:10]))
+    new = ["--data.corpus", "new.txt", "--data.eval_corpora", "{old: old.jsonl}"]
     cli(*fit, *new, "--data.replay", "null", "--model.init_from", "old", "--run_dir", "none")
     cli(*fit, *new, *mixing(), "--model.init_from", "old", "--run_dir", "continued")
     cli("fit", "--branch_from", "old", *new, *mixing(), "--data.total_steps", 60, "--run_dir", "branch")
@@ -159,3 +160,17 @@ def test_a_buffer_that_cannot_come_along_is_reported(cli, fit):
         assert cli(*command, "--run_dir", f"run-{number}").err.count(reason) == 1
     assert buffer_of("run-2")["rows"].shape == (10, 9)
     assert buffer_of("run-2")["rows"].dtype == torch.int32
+
+
+@pytest.mark.slow
+def test_each_rank_takes_the_buffer_over_and_resumes_its_own(cli, fit):
+    fit = [*fit, *mixing(), "--data.total_steps", 6]
+    cli(*fit, "--run_dir", "old")
+    fit += [*two_ranks("ddp"), "--model.init_from", "old"]
+    spawn(*fit, "--run_dir", "whole")
+    spawn(*fit, "--run_dir", "paused", "--trainer.max_steps", 3)
+    spawn(*fit, "--run_dir", "paused")
+    assert same_weights("whole", "paused")
+    first, second = (rank["replay"] for rank in checkpoint_of("paused")["experience"]["ranks"])
+    assert first["seen"] == second["seen"] == buffer_of("old")["seen"] + 27
+    assert not torch.equal(first["rows"], second["rows"])

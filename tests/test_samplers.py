@@ -85,6 +85,18 @@ def test_a_memorised_topic_regains_its_share_once_it_is_forgotten():
     assert sampler.weights()[1] > 0.45
 
 
+@pytest.mark.parametrize(("rise", "share"), [(0.0, 0.0), (0.6, 0.5)])
+def test_a_small_source_that_stays_memorised_returns_for_good_if_its_probe_rises(rise, share):
+    sampler = LearningProgress(probe_tokens=16)
+    sampler.start([Topic("small", 1, 50), Topic("large", 1, 10**6)], 1)
+
+    def losses_at(rows):
+        return 0.3 + 2 * 0.999 ** rows.sum() + np.array([rise * (4000 < rows.sum() < 6000), 0])
+
+    run(sampler, 600, losses_at, memorised=[0.5, 0])
+    assert sampler.weights()[0] == pytest.approx(share, abs=0.03)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "text"),
     [

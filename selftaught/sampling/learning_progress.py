@@ -31,8 +31,9 @@ _LEARNED = (0.2, 0.4)  # below chance by this share of it, a loss begins to coun
 _SHOWN = (0.15, 0.3)  # the same for the fall that shows the opening losses to have been chance
 _MEMORISED = 0.2  # the share by which a training loss must be below the probe's for `passes` to hold as it is
 _DOUBLING = 0.07  # each such share less doubles `passes`
+_CROWDED_OUT = (0.04, 0.2)  # the rise of a probe above its best, as a share of chance, that ends a fade
 # What is saved for each topic, and the value of one that a checkpoint does not know.
-_COLUMNS = {"first": np.nan, "opening": np.nan, "kept": 0.0, "patience": 1.0, "earlier_rows": 0}
+_COLUMNS = {"first": np.nan, "opening": np.nan, "kept": 0.0, "needed": 0.0, "patience": 1.0, "earlier_rows": 0}
 
 
 class LearningProgress(Sampler):
@@ -56,7 +57,7 @@ class LearningProgress(Sampler):
     hears = "losses"
     _ACCOUNTED = (
         *("_sizes", "_total", "_first", "_history", "_preference"),
-        *("_opening", "_text", "_kept", "_patience", "_earlier_rows", "_heard"),
+        *("_opening", "_text", "_kept", "_needed", "_patience", "_earlier_rows", "_heard"),
     )
 
     def __init__(
@@ -91,6 +92,8 @@ class LearningProgress(Sampler):
         self._text: tuple[np.ndarray, np.ndarray] | None = None
         self._kept = np.ones(len(topics))
         """The least preference of each topic, whatever its progress."""
+        self._needed = np.zeros(len(topics))
+        """From 0 to 1, by the most that a probe has risen. Memorised examples can still be crowded out."""
         self._patience = np.ones(len(topics))
         """What `passes` is multiplied by."""
         self._earlier_rows = np.zeros(len(topics), np.int64)
@@ -137,9 +140,12 @@ class LearningProgress(Sampler):
                 break
             del self._history[0]
         self._kept = self._unlike_noise(best)
+        if self._text is None:
+            rise = _ramp(losses - best, np.fmax.reduce(self._opening), _CROWDED_OUT)
+            self._needed = np.maximum(self._needed, rise * self._kept)
         # Against the best probe, so that the gap closes when a topic is forgotten and both of its losses rise.
         gap = 1 - np.divide(self.losses, best, out=np.zeros(len(best)), where=best > 0)
-        self._patience = 2 ** np.nan_to_num((_MEMORISED - gap) / _DOUBLING).clip(0, 20)
+        self._patience = 2 ** (np.nan_to_num((_MEMORISED - gap) / _DOUBLING).clip(0, 20) + 10 * self._needed)
         self._prefer()
 
     def _unlike_noise(self, best: np.ndarray) -> np.ndarray:
