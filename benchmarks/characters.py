@@ -79,7 +79,9 @@ def ours(corpus: Path, seed: int, onednn: bool) -> tuple[float, float]:
     detected, cpu.MKL_IS_SLOW = cpu.MKL_IS_SLOW, cpu.MKL_IS_SLOW and onednn
     with tempfile.TemporaryDirectory() as run_dir:
         run = recipe("curriculum-characters", run_dir, f"--data.corpus={corpus}", f"--seed_everything={seed}")
-        run.trainer.callbacks.append(watch := Stopwatch())
+        # As a callback it would have every step's metrics computed, in case it read them, which the command does not.
+        watch = Stopwatch()
+        run.model.on_train_start, run.model.on_train_end = watch.on_train_start, watch.on_train_end
         run.trainer.fit(run.model, datamodule=run.datamodule)
         run.trainer.test(run.model, datamodule=run.datamodule, verbose=False)
         cpu.MKL_IS_SLOW = detected
@@ -100,11 +102,11 @@ def main() -> None:
     if cpu.MKL_IS_SLOW:
         arms["the same, multiplying with MKL"] = lambda seed: ours(options.corpus, seed, onednn=False)
     runs = [{name: arm(seed) for name, arm in arms.items()} for seed in range(options.seeds)]
-    print("| Run | Test loss | Seconds | Share of nanoGPT's time |\n|---|---|---|---|")
+    print("| Run | Test loss | Worst seed's | Seconds | Share of nanoGPT's time |\n|---|---|---|---|---|")
     for name in arms:
         losses, seconds = zip(*(run[name] for run in runs), strict=True)
         shares = [run[name][1] / run["nanoGPT's recipe"][1] for run in runs]
-        print(f"| {name} | {spread(losses)} | {spread(seconds, '.1f')} | {spread(shares, '.1%')} |")
+        print(f"| {name} | {spread(losses)} | {max(losses):.3f} | {spread(seconds, '.1f')} | {spread(shares, '.1%')} |")
 
 
 if __name__ == "__main__":

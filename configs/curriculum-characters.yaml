@@ -16,7 +16,7 @@ model:
         rotary_base: 100
         attention_bias: true
     optimizer: muon
-    lr: 0.018
+    lr: 0.019
     weight_decay: 0.05
     betas: [0.8, 0.95]  # so short a run gains from a short memory
     warmup_steps: 10
@@ -26,8 +26,8 @@ data:
   init_args:
     tokenizer: characters
     context: 64
-    batch_size: 20
-    total_steps: 380
+    batch_size: 24
+    total_steps: 310
     test_fraction: 0.1
     validation_tokens: 8192
 trainer:
@@ -38,4 +38,4 @@ throughput:
   grid:
     trainer.accelerator: [cpu, cuda, mps]
     threads: [1, all]
-    data.batch_size: [10, 20, 80]
+    data.batch_size: [12, 24, 96]
