@@ -9,6 +9,7 @@ from selftaught.machine import cpu
 from selftaught.strategies.muon import Muon
 
 pytestmark = pytest.mark.quick
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
 
 
 def _normalise(x, gain):
@@ -55,7 +56,7 @@ def in_bfloat16(f, x, weight):
         return once(f, x, weight)
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch has no oneDNN")
+@needs_onednn
 @pytest.mark.parametrize("way", [once, of_a_sum, twice, for_each_example, for_several_slopes, forwards, in_bfloat16])
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_agrees_with_torchs(monkeypatch, name, way):
@@ -66,6 +67,21 @@ def test_a_kernel_agrees_with_torchs(monkeypatch, name, way):
     weight = (torch.randn(shape) / 8).requires_grad_()
     assert ours(x, weight).grad_fn.name() == node
     torch.testing.assert_close(way(ours, x, weight), way(theirs, x, weight), atol=2e-3, rtol=1e-3)
+
+
+@needs_onednn
+@pytest.mark.slow
+def test_a_compiled_layer_keeps_the_faster_product_and_an_exported_one_has_torchs_own_alone(monkeypatch):
+    monkeypatch.setattr(cpu, "MKL_IS_SLOW", True)
+    torch.manual_seed(0)
+    layers, x = torch.nn.Sequential(cpu.RMSNorm(64, 1e-6), cpu.Linear(64, 128)), torch.randn(2, 512, 64)
+    compiled = torch.compile(layers, backend="aot_eager", fullgraph=True)
+    results = [torch.autograd.grad(f(x).sin().sum(), [*layers.parameters()]) for f in (layers, compiled)]
+    torch.testing.assert_close(*results, atol=2e-3, rtol=1e-3)
+    with torch.profiler.profile() as profile:
+        compiled(x)
+    assert "selftaught::product" in {event.name for event in profile.events()}
+    assert "selftaught" not in torch.export.export(layers, (x,)).graph_module.code
 
 
 def test_muon_moves_matrices_in_a_batch_as_it_does_each_alone():

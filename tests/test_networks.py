@@ -172,7 +172,7 @@ def test_generation_runs_past_the_context_and_stops_at_the_end_token():
     assert continue_text(network, TOKENIZER, "p", max_new_tokens=80, **options) == "p"
 
 
-def test_the_convolution_path_is_a_linear_layer(monkeypatch):
+def test_the_onednn_path_is_a_linear_layer(monkeypatch):
     monkeypatch.setattr(cpu, "MKL_IS_SLOW", True)
     x, weight = torch.rand(4, 128, 128, requires_grad=True), (torch.randn(64, 128) / 16).requires_grad_()
     results = [(y := f(x, weight), *torch.autograd.grad(y.sin().mean(), (x, weight))) for f in (cpu.linear, F.linear)]

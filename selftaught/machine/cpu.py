@@ -31,16 +31,15 @@ MKL_IS_SLOW = _AMD and torch.backends.cpu.get_cpu_capability() == "AVX512" and t
 
 
 def _is_plain(x: torch.Tensor, weight: torch.Tensor) -> bool:
-    """Whether this is eager float32 on a CPU, outside `torch.func` and forward-mode differentiation."""
+    """Whether these are ordinary float32 tensors on a CPU, outside `torch.func`, forward mode and any export."""
     return (
-        not torch.compiler.is_compiling()
+        type(x) is torch.Tensor
+        and type(weight) in (torch.Tensor, nn.Parameter)
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32
-        and type(x) is torch.Tensor
-        and type(weight) in (torch.Tensor, nn.Parameter)
         and not torch._C._are_functorch_transforms_active()
         and forward_ad._current_level < 0
-        and not torch.jit.is_tracing()
+        and not (torch.jit.is_tracing() or torch.compiler.is_exporting())
     )
 
 
@@ -71,8 +70,17 @@ def _onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | N
 
 
 def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """`x @ weight.T` by the oneDNN kernel that `torch.compile` uses, which takes any number of rows."""
+    return _opaque_kernel(x, weight) if torch.compiler.is_compiling() else _kernel(x, weight)
+
+
+def _kernel(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """`x @ weight.T` by oneDNN, for any number of rows."""
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
+
+
+# Inductor takes the bare kernel with frozen weights alone.
+_opaque_kernel = torch.library.custom_op("selftaught::product", _kernel, mutates_args=())
+_opaque_kernel.register_fake(lambda x, weight: x.new_empty(*x.shape[:-1], weight.shape[0]))
 
 
 class _Product(torch.autograd.Function):
@@ -100,7 +108,9 @@ class RMSNorm(nn.RMSNorm):
         super().__init__(width, eps)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return _Normalise.apply(x, self.weight, self.eps) if _is_plain(x, self.weight) else super().forward(x)
+        if torch.compiler.is_compiling() or not _is_plain(x, self.weight):
+            return super().forward(x)
+        return _Normalise.apply(x, self.weight, self.eps)
 
 
 class _Normalise(torch.autograd.Function):
