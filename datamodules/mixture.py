@@ -12,6 +12,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.utils.data import ConcatDataset, DataLoader, Dataset
 
 from selftaught.datamodules import digests
+from selftaught.datamodules.alignment import Aim
 from selftaught.datamodules.batch_workers import leave_signals_to_the_trainer, made_by_workers
 from selftaught.datamodules.experience import Experience, FixedKey
 from selftaught.datamodules.feedback import how_to_feed_back, one_loss_each
@@ -21,7 +22,7 @@ from selftaught.errors import UserError, listed, require_at_least
 from selftaught.files import class_paths
 from selftaught.run import loop
 from selftaught.run.exhibits import Exhibit, Table
-from selftaught.sampling import LearningProgress, Sampler
+from selftaught.sampling import LearningProgress, Sampler, Targeted
 from selftaught.sampling.base import Topic, overrides
 from selftaught.sampling.steering import Steering
 from selftaught.strategies.base import require_supported
@@ -55,7 +56,7 @@ class Mixture(Experience):
     Args:
         train: Map-style data sets, by name.
         val: Held-out examples under the same names, for the sampler's probes. Validation runs on all of them.
-        sampler: `LearningProgress` (the default), `Uniform`, `Proportional`, `Fixed`, or a `Sampler` of your own.
+        sampler: `LearningProgress` (the default), `Targeted`, `Uniform`, `Proportional`, `Fixed`, or your own.
         batch_size: Examples in a batch, on each rank.
         total_steps: Optimiser steps in the whole run. Null never ends.
         test: Data sets under any names. `test` runs on all of them.
@@ -64,6 +65,7 @@ class Mixture(Experience):
         batches_ahead: How far ahead batches are chosen, and so how late feedback acts. Null is 0 without workers, and
             otherwise 8, or one for each worker if that is more. A resumed run keeps the number that it began with.
         accept_changes: Resume, this once, although the examples in a data set have changed.
+        target: A sample of the data that the module should do well on. It steers `Targeted`, and is not trained on.
     """
 
     CHANGEABLE = ("num_workers", "test", "accept_changes")
@@ -83,6 +85,7 @@ class Mixture(Experience):
         num_workers: int = 0,
         batches_ahead: int | None = None,
         accept_changes: bool = False,
+        target: Dataset | None = None,
     ) -> None:
         super().__init__(total_steps)
         require_at_least(1, batch_size=batch_size)
@@ -95,15 +98,17 @@ class Mixture(Experience):
         self.train = checked_sources(train, "train")
         self.val = self._matched(val)
         self.test = {} if test is None or test == {} else checked_sources(test, "test")
+        self.target = {} if target is None else checked_sources({"sample": target}, "target")
         self.batch_size = batch_size
         self.collate_fn = collate_fn
         self.num_workers = num_workers
         self.batches_ahead = batches_ahead
         self.accept_changes = accept_changes
         self._digests: dict[str, dict[str, str]] = {}
-        class_paths.forget_lists(self, [train, val, test])  # of examples, which are data and no setting
+        class_paths.forget_lists(self, [train, val, test, {"sample": target}])  # of examples, which are data and no setting
         self._batches = Batches(self.train, collate_fn)
         self._probe = Probe(self.val, collate_fn, batch_size)
+        self._aim = Aim(self.train, target, collate_fn, batch_size)
         self._shuffles = Shuffles([len(source) for source in self.train.values()])
         self._plans: dict[int, _Plan] = {}
         """By step, from the current one on."""
@@ -141,12 +146,14 @@ class Mixture(Experience):
         trainer = self.trainer
         if trainer is None or trainer.state.fn != "fit":
             return
-        if self._steering.probes and not callable(getattr(trainer.lightning_module, "example_losses", None)):
+        scores = self._steering.probes or isinstance(self.sampler, Targeted)
+        if scores and not callable(getattr(trainer.lightning_module, "example_losses", None)):
             raise UserError(
                 f"{type(trainer.lightning_module).__name__} has no example_losses(batch), with which "
                 f"{self._steering.name} scores held-out examples. Add it, returning one loss for each example."
             )
         if not self._started:
+            self._aim.require_able(trainer, self.sampler)
             topics = [Topic(name, 1, len(source)) for name, source in self.train.items()]
             self._steering.start(topics, 1, not self.has_checkpoint, trainer.is_global_zero)
             self._started = True
@@ -216,6 +223,7 @@ class Mixture(Experience):
         if examples := self._steering.probe_rows_wanted():
             self.sampler.observe_probe(self._probe(trainer, examples, self.seed))
             self._probed += self._probe.rows(examples)
+        self._probed += self._aim.steer(trainer, self.sampler, step, self._rows_in_step, self.seed)
         rng = rekeyed(self._rng, self.seed, step)
         sources, weights = (each.tolist() for each in self._steering.draw(self._rows_in_step, rng, step))
         seed = int(rng.bit_generator.random_raw()) // 4
@@ -306,7 +314,7 @@ class Mixture(Experience):
     # State
 
     def input_digests(self) -> dict[str, str]:
-        parts = ("train", "val") if self.attached.state.fn == "fit" else ("test",)
+        parts = ("train", "val", "target") if self.attached.state.fn == "fit" else ("test",)
         return {f"{part}[{name!r}]": digest for part in parts for name, digest in self._digests_of(part).items()}
 
     def _digests_of(self, part: str) -> dict[str, str]:

@@ -4,16 +4,20 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from selftaught.datamodules.texts import Texts
 from selftaught.errors import UserError
 from selftaught.language.corpus import whole
+from selftaught.language.selection import Selection
 from selftaught.language.streams import Stream
 from selftaught.machine.console import printable
-from selftaught.sampling import Sampler
+from selftaught.sampling import Sampler, Targeted
+from selftaught.sampling.targeted import require_target
 
 _TARGET = "target"
 _NOTES_SHOWN = 5
+_FIRST_HORIZON = 1024
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +35,25 @@ class OutsideTexts:
         self.streams: dict[str, Stream] = {}
         """By the name of their metric."""
         self._digests: dict[str, str] = {}
+        self.selection: Selection | None = None
+        self._rows = 0
 
-    def require_paired(self, sampler: Sampler) -> None:
-        pass
+    def require_paired(self, data: Texts, sampler: Sampler) -> None:
+        if data.attached.state.fn == "fit":
+            require_target(sampler, _TARGET in self._paths, "--data.target PATH", data.attached.is_global_zero)
 
-    def aim(self, data: Texts, sampler: Sampler) -> None:
-        pass
+    def aim(self, data: Any, sampler: Sampler) -> None:
+        """Call it before each step. A run without an end is planned anew whenever its length has doubled."""
+        if not isinstance(sampler, Targeted):
+            return
+        trainer = data.attached
+        steps = data.total_steps or max(_FIRST_HORIZON, 1 << data.step.bit_length())
+        rows = steps * trainer.accumulate_grad_batches * trainer.world_size * data.batch_size
+        if self.selection is None or rows != self._rows:
+            topics = [each.train for each in data.streams.values()]
+            self.selection = Selection(self.streams[_TARGET], topics, data.context, rows, sampler.passes)
+            self._rows = rows
+        sampler._shares = self.selection.shares
 
     def read(self, data: Texts, stage: str | None) -> None:
         if stage == "predict":

@@ -36,7 +36,7 @@ class Probe:
         """Each source's mean loss, or NaN if it has no finite one. All ranks call it, and share the work."""
         module, orders = trainer.lightning_module, self._orders(examples, seed)
         totals = torch.zeros(2, len(self._sizes))
-        with _evaluating(trainer), in_step(trainer, module, lambda: self._losses(trainer, orders[0])):
+        with evaluating(trainer), in_step(trainer, module, lambda: self._losses(trainer, orders[0])):
             for first in range(0, len(orders), trainer.world_size):
                 mine = first + trainer.global_rank
                 order = orders[mine % len(orders)]  # where layers are split, ranks must make equally many passes
@@ -66,19 +66,24 @@ class Probe:
         ]
 
     def _losses(self, trainer: Trainer, order: Order) -> torch.Tensor:
-        module: Any = trainer.lightning_module
-        data = trainer.datamodule  # type: ignore[attr-defined]
-        batch = trainer.precision_plugin.convert_input(self._batches[order])
-        hooks = data if is_overridden("on_before_batch_transfer", data) else module
-        batch = trainer.strategy.batch_to_device(hooks.on_before_batch_transfer(batch, 0))
-        with trainer.precision_plugin.forward_context():
-            losses = module.example_losses(batch)
-        origin = f"{type(module).__name__}.example_losses returned"
-        return one_loss_each(losses, len(order.sources), origin).float().cpu()
+        return torch.as_tensor(example_losses(trainer, self._batches[order], len(order.sources))).float().cpu()
+
+
+def example_losses(trainer: Trainer, batch: Any, rows: int) -> Any:
+    """The module's, for a batch that Lightning has not handled."""
+    module: Any = trainer.lightning_module
+    data = trainer.datamodule  # type: ignore[attr-defined]
+    hooks = data if is_overridden("on_before_batch_transfer", data) else module
+    batch = hooks.on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
+    batch = trainer.strategy.batch_to_device(batch)
+    with trainer.precision_plugin.forward_context():
+        losses = module.example_losses(batch)
+    one_loss_each(losses, rows, f"{type(module).__name__}.example_losses returned")
+    return losses
 
 
 @contextmanager
-def _evaluating(trainer: Trainer) -> Iterator[None]:
+def evaluating(trainer: Trainer) -> Iterator[None]:
     module = trainer.lightning_module
     modes = [(part, part.training) for part in module.modules()]  # a frozen part may be in evaluation mode already
     module.eval()

@@ -5,5 +5,6 @@ from selftaught.sampling.curiosity import Curiosity
 from selftaught.sampling.learnability import Learnability
 from selftaught.sampling.learning_progress import LearningProgress
 from selftaught.sampling.static import Fixed, Proportional, Uniform
+from selftaught.sampling.targeted import Targeted
 
-__all__ = ["Curiosity", "Fixed", "Learnability", "LearningProgress", "Proportional", "Sampler", "Uniform"]
+__all__ = ["Curiosity", "Fixed", "Learnability", "LearningProgress", "Proportional", "Sampler", "Targeted", "Uniform"]
