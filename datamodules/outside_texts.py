@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from selftaught.datamodules.texts import Texts
 from selftaught.errors import UserError
 from selftaught.language.corpus import whole
@@ -35,7 +37,7 @@ class OutsideTexts:
         self.streams: dict[str, Stream] = {}
         """By the name of their metric."""
         self._digests: dict[str, str] = {}
-        self.selection: Selection | None = None
+        self._selection: Selection | None = None
         self._rows = 0
 
     def require_paired(self, data: Texts, sampler: Sampler) -> None:
@@ -49,11 +51,17 @@ class OutsideTexts:
         trainer = data.attached
         steps = data.total_steps or max(_FIRST_HORIZON, 1 << data.step.bit_length())
         rows = steps * trainer.accumulate_grad_batches * trainer.world_size * data.batch_size
-        if self.selection is None or rows != self._rows:
+        if self._selection is None or rows != self._rows:
             topics = [each.train for each in data.streams.values()]
-            self.selection = Selection(self.streams[_TARGET], topics, data.context, rows, sampler.passes)
+            self._selection = Selection(self.streams[_TARGET], topics, data.context, rows, sampler.passes)
             self._rows = rows
-        sampler._shares = self.selection.shares
+        sampler._shares = self._selection.shares
+
+    def window(self, stream: Stream, topic: int, number: int, context: int, seed: int) -> np.ndarray:
+        """Row `number` of a topic: the next in its order, or the next that suits the target."""
+        if self._selection:
+            return self._selection.window(topic, number, seed)
+        return stream.shuffled_window(number, context, (seed, topic))
 
     def read(self, data: Texts, stage: str | None) -> None:
         if stage == "predict":

@@ -88,12 +88,16 @@ class Targeted(Sampler):
             self._logits = np.maximum(self._logits - self._logits.max(), -_FARTHEST)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"logits": self.by_name(self._logits), "probed_at": self._probed_at}
+        shares = None if self._shares is None else self.by_name(self._shares)
+        own = {"logits": self.by_name(self._logits), "probed_at": self._probed_at, "shares": shares}
+        return super().state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._logits = self.in_order(state["logits"], float(np.mean(list(state["logits"].values()))))
         self._probed_at = state["probed_at"]
+        if state["shares"] and (shares := self.in_order(state["shares"], 0.0)).any():
+            self._shares = shares
 
 
 def require_target(sampler: Sampler, given: bool, setting: str, reports: bool) -> None:
