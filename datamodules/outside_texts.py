@@ -40,9 +40,8 @@ class OutsideTexts:
         self._selection: Selection | None = None
         self._rows = 0
 
-    def require_paired(self, data: Texts, sampler: Sampler) -> None:
-        if data.attached.state.fn == "fit":
-            require_target(sampler, _TARGET in self._paths, "--data.target PATH", data.attached.is_global_zero)
+    def require_paired(self, sampler: Sampler, reports: bool = True) -> None:
+        require_target(sampler, _TARGET in self._paths, "--data.target PATH", reports)
 
     def aim(self, data: Any, sampler: Sampler) -> None:
         """Call it before each step. A run without an end is planned anew whenever its length has doubled."""
