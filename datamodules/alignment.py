@@ -1,22 +1,26 @@
-"""Compares each source's gradient with the target's, between two steps, and leaves no trace in training."""
+"""Finds which sources' losses fall along the target's gradient, between two steps, and leaves no trace in training."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from selftaught.datamodules import digests
 from selftaught.datamodules.probes import evaluating, example_losses
-from selftaught.datamodules.sources import Batches, Collate, Order
+from selftaught.datamodules.sources import Batches, Collate, Order, in_orders
 from selftaught.errors import UserError
 from selftaught.run import loop
 from selftaught.sampling import Sampler, Targeted
 from selftaught.sampling.targeted import require_target
 from selftaught.strategies.base import splits_layers
 
-_TARGET_SHARE = 4  # times a source's examples, since the target's gradient enters every comparison
+_STEPS, _FALL, _MOMENTUM = 12, 0.3, 0.7
+_SCORING_COST = 2 / 3  # two forward passes, beside a forward and a backward one
 
 
 class Aim:
@@ -45,51 +49,79 @@ class Aim:
         """Tell `Targeted` how its sources align, if that is due. It gives the number of examples that this took."""
         if not isinstance(sampler, Targeted):
             return 0
-        half, aimed_at = sampler.probe_examples // 2, min(len(self._target), _TARGET_SHARE * sampler.probe_examples)
-        rows = 2 * half * len(self._train) + aimed_at
-        if not sampler._probe_is_due(step, rows / rows_in_step):
+        scored = [min(len(source), sampler.probe_examples) for source in self._train.values()]
+        aimed = _STEPS * min(len(self._target), self._batch_size)
+        if not sampler._probe_is_due(step, (aimed + _SCORING_COST * sum(scored)) / rows_in_step):
             return 0
         rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(4, step)))
-        sampler._observe_alignment(step, self._cosines(trainer, half, aimed_at, rng))
-        return rows
+        chosen = [rng.choice(len(each), size, replace=False) for each, size in zip(self._train.values(), scored, strict=True)]
+        sources = np.repeat(np.arange(len(scored)), scored)
+        orders = in_orders(sources.tolist(), np.concatenate(chosen).tolist(), self._batch_size, rng)
+        with evaluating(trainer):
+            before = self._losses(trainer, orders)
+            with _weights_kept(trainer.lightning_module) as weights:
+                self._descend(trainer, weights, rng)
+                after = self._losses(trainer, orders)
+        sampler._observe_gains(step, sources, before - after)
+        return aimed + sum(scored)
 
-    def _cosines(self, trainer: Trainer, half: int, aimed_at: int, rng: np.random.Generator) -> np.ndarray:
-        """[sources, 2], for two draws from each source. All ranks call it, and share the sources."""
-        sources, target = self._batches
-        chosen = rng.choice(len(self._target), aimed_at, replace=False)
-        draws = [rng.choice(len(each), (2, half), replace=len(each) < 2 * half) for each in self._train.values()]
-        seed, cosines = int(rng.integers(2**62)), torch.zeros(len(draws), 2)
-        with evaluating(trainer), torch.enable_grad():
-            for part in trainer.lightning_module.modules():
-                if isinstance(part, torch.nn.RNNBase):
-                    part.train()  # cuDNN has no backward pass otherwise
-            aim = self._gradient(trainer, target, 0, chosen, seed)
-            for source in range(trainer.global_rank, len(draws), trainer.world_size):
-                for half, indices in enumerate(draws[source]):
-                    gradient = self._gradient(trainer, sources, source, indices, seed + 1 + 2 * source + half)
-                    cosines[source, half] = _cosine(gradient, aim)
-        return loop.gather(trainer, cosines).sum(0).double().numpy()
+    def _losses(self, trainer: Trainer, orders: list[Order]) -> np.ndarray:
+        """Each example's. Ranks share the work."""
+        losses = [torch.zeros(len(order.sources)) for order in orders]
+        for mine in range(trainer.global_rank, len(orders), trainer.world_size):
+            found = example_losses(trainer, self._batches[0][orders[mine]], len(losses[mine]))
+            losses[mine] = torch.as_tensor(found).float().cpu()
+        return loop.gather(trainer, torch.cat(losses)).sum(0).double().numpy()
 
-    def _gradient(self, trainer: Trainer, batches: Batches, source: int, indices: np.ndarray, seed: int) -> list[Tensor]:
+    def _descend(self, trainer: Trainer, weights: list[Tensor], rng: np.random.Generator) -> None:
+        """Steps on the target that owe nothing to the module's optimiser, its rate or the scale of its loss.
+
+        Each tensor moves equally far along its momentum, much as under Adam. The distance is the one that would take
+        `_FALL` off the loss if the gradient held, and it never grows. It is halved where a step has overshot.
+        """
+        momenta, distance = [torch.zeros_like(weight, dtype=torch.float32) for weight in weights], math.inf
+        first = 0.0
+        for _ in range(_STEPS):
+            indices = rng.choice(len(self._target), min(len(self._target), self._batch_size), replace=False).tolist()
+            loss, gradients = self._gradients(trainer, weights, Order([0] * len(indices), indices, int(rng.integers(2**62))))
+            slope = sum(each.norm() * math.sqrt(each.numel()) for each in gradients)
+            if not 0 < (reach := float(_FALL * loss / slope)) < math.inf:
+                continue
+            first = first or float(loss)
+            distance = min(distance, reach) / (2 if loss > first else 1)
+            for weight, momentum, gradient in zip(weights, momenta, gradients, strict=True):
+                momentum.mul_(_MOMENTUM).add_(_unit(gradient))
+                weight.sub_(distance * _unit(momentum))
+
+    def _gradients(self, trainer: Trainer, weights: list[Tensor], order: Order) -> tuple[Tensor, list[Tensor]]:
         """Nothing reaches `.grad`, so no strategy's hook runs and an accumulated gradient stays as it is."""
         module = trainer.lightning_module
-        weights = [weight for weight in module.parameters() if weight.requires_grad]
-        totals = [torch.zeros_like(weight, dtype=torch.float32) for weight in weights]
-        for first in range(0, len(indices), self._batch_size):
-            part = indices[first : first + self._batch_size].tolist()
-            losses = example_losses(trainer, batches[Order([source] * len(part), part, seed + (first << 16))], len(part))
+        recurrent = [part for part in module.modules() if isinstance(part, nn.RNNBase) and weights[0].is_cuda]
+        for part in recurrent:
+            part.train()  # cuDNN has no backward pass otherwise
+        with torch.enable_grad():
+            losses = example_losses(trainer, self._batches[1][order], len(order.sources))
             if not (isinstance(losses, Tensor) and losses.requires_grad):
                 raise UserError(
                     f"{type(module).__name__}.example_losses returned losses without a gradient, which Targeted needs. "
                     "Leave torch.no_grad and detach out of it."
                 )
-            for total, gradient in zip(totals, torch.autograd.grad(losses.sum(), weights, allow_unused=True), strict=True):
-                if gradient is not None:
-                    total += gradient
-        return totals
+            gradients = torch.autograd.grad(losses.mean(), weights, materialize_grads=True)
+        for part in recurrent:
+            part.eval()
+        return losses.detach().float().abs().mean(), [each.to_dense().float() for each in gradients]
 
 
-def _cosine(one: list[Tensor], other: list[Tensor]) -> float:
-    """Tensors count alike, whatever their gradients' scale, much as they do in Adam's update."""
-    cosines = [torch.cosine_similarity(a.flatten(), b.flatten(), 0, 1e-20) for a, b in zip(one, other, strict=True)]
-    return float(torch.stack(cosines).mean())
+def _unit(tensor: Tensor) -> Tensor:
+    return tensor * math.sqrt(tensor.numel()) / tensor.norm().clamp(min=1e-30)
+
+
+@contextmanager
+def _weights_kept(module: nn.Module) -> Iterator[list[Tensor]]:
+    weights: list[Tensor] = [weight for weight in module.parameters() if weight.requires_grad]
+    kept = [weight.detach().to("cpu", copy=True) for weight in weights]
+    try:
+        yield weights
+    finally:
+        for weight, own in zip(weights, kept, strict=True):
+            weight.copy_(own)

@@ -12,7 +12,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from selftaught.datamodules.feedback import one_loss_each
-from selftaught.datamodules.sources import Batches, Collate, Order, generators_kept
+from selftaught.datamodules.sources import Batches, Collate, Order, generators_kept, in_orders
 from selftaught.errors import listed
 from selftaught.run import loop
 from selftaught.strategies.base import in_step
@@ -59,11 +59,7 @@ class Probe:
         rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(3,)))
         chosen = [rng.choice(size, min(examples, size), replace=False) for size in self._sizes]
         sources = np.repeat(np.arange(len(chosen)), list(map(len, chosen))).tolist()
-        indices, size = np.concatenate(chosen).tolist(), self._batch_size
-        return [
-            Order(sources[first : first + size], indices[first : first + size], int(rng.integers(2**63)))
-            for first in range(0, len(sources), size)
-        ]
+        return in_orders(sources, np.concatenate(chosen).tolist(), self._batch_size, rng)
 
     def _losses(self, trainer: Trainer, order: Order) -> torch.Tensor:
         return torch.as_tensor(example_losses(trainer, self._batches[order], len(order.sources))).float().cpu()

@@ -65,6 +65,14 @@ class Order(NamedTuple):
     seed: int
 
 
+def in_orders(sources: list[int], indices: list[int], size: int, rng: np.random.Generator) -> list[Order]:
+    """These examples, in batches of `size`."""
+    return [
+        Order(sources[first : first + size], indices[first : first + size], int(rng.integers(2**63)))
+        for first in range(0, len(sources), size)
+    ]
+
+
 class Batches(Dataset[Any]):
     """Maps an `Order` to its batch. It seeds the global generators, from which augmentation draws."""
 
