@@ -135,7 +135,7 @@ class Checkpointer(Checkpoint):
             self._saving = checkpoint  # to which the module has yet to add
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.global_step == 0 and self.folder.candidates():
+        if trainer.global_step == 0 and not trainer.ckpt_path and self.folder.candidates():
             raise UserError(
                 f"{self.run_dir} already holds a run. Pass ckpt_path=run.checkpoint() to resume it, "
                 "or choose another directory."

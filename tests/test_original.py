@@ -341,3 +341,14 @@ def test_split_weights_take_the_same_first_step(cli, strategy):
     spawn(*branch(*flags, "--data.batch_size", 2, *two_ranks(strategy)))
     one, two = ({k: v for k, v in load(each).state_dict().items() if "exit_head" not in k} for each in ("one", "run"))
     torch.testing.assert_close(one, two, atol=1e-5, rtol=0)
+
+
+@quick
+def test_a_file_without_a_step_is_prepared_for_and_branches_at_zero(cli):
+    contents = original.contents(**ONE_LEVEL)
+    del contents["paso_global"]
+    saved(contents)
+    assert "a vocabulary of 300" in cli("prepare", "--branch_from", FILE, *SMALL).err
+    assert "counts from step 0" in cli(*branch("--data.total_steps", 2)).err
+    assert [row["step"] for row in rows_of("run")] == ["1", "2"]
+    assert checkpoint_of("run")["optimizer_states"][0]["state"][0]["step"] == 44

@@ -23,7 +23,7 @@ from selftaught.errors import UserError
 from selftaught.files import hub, parts
 from selftaught.files.storage import cache_root
 from selftaught.machine.console import printable
-from selftaught.run import checkpoints, settings
+from selftaught.run import checkpoints, imported, settings
 from selftaught.run.protocols import Downloads
 
 log = logging.getLogger(__name__)
@@ -116,6 +116,9 @@ def _fetch(command: str, given: argparse.Namespace, layers: list[configs.Layer],
     """It runs in one process on the CPU, whatever the job will have."""
     with tempfile.TemporaryDirectory() as scratch, parts.taking(parts.chosen(given.part)):
         run_dir = Path(given.run_dir or scratch).expanduser()
+        source = Path(given.branch_from or "").expanduser()
+        if source.is_file() and (parent := imported.parent_at(source)):
+            layers, flags = stored.for_importing(parent.settings, layers), [*flags, f"--model.init_from={source}"]
         if not any(map(stored.is_recipe, layers)) and (saved := _saved_for_fetching(run_dir, given.branch_from)):
             layers = stored.completed(saved, layers, flags)
         here = {"accelerator": "cpu", "strategy": "auto", "devices": 1, "num_nodes": 1, "precision": "32-true"}
