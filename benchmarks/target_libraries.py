@@ -62,7 +62,9 @@ def _write(path: Path, documents: list[str]) -> None:
 def _target(package: str, pattern: str, work: Path) -> tuple[list[str], list[str]]:
     """The sample is drawn from the first quarter of the source, and the scored text from the rest."""
     raws = ((path, path.read_bytes()) for path in sorted(_unpacked(package, work).glob(pattern)))
-    text = "".join((gzip.decompress(raw) if path.suffix == ".gz" else raw).decode(errors="ignore") for path, raw in raws)
+    text = "".join(
+        (gzip.decompress(raw) if path.suffix == ".gz" else raw).decode(errors="ignore") for path, raw in raws
+    )
     documents = [text[start : start + DOCUMENT_CHARACTERS] for start in range(0, len(text), DOCUMENT_CHARACTERS)]
     first, rest, rng = documents[: len(documents) // 4], documents[len(documents) // 4 :], random.Random(0)
     scored = min(len(rest), SCORED_CHARACTERS // DOCUMENT_CHARACTERS)

@@ -54,7 +54,9 @@ class Aim:
         if not sampler._probe_is_due(step, (aimed + _SCORING_COST * sum(scored)) / rows_in_step):
             return 0
         rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(4, step)))
-        chosen = [rng.choice(len(each), size, replace=False) for each, size in zip(self._train.values(), scored, strict=True)]
+        chosen = [
+            rng.choice(len(each), size, replace=False) for each, size in zip(self._train.values(), scored, strict=True)
+        ]
         sources = np.repeat(np.arange(len(scored)), scored)
         orders = in_orders(sources.tolist(), np.concatenate(chosen).tolist(), self._batch_size, rng)
         with evaluating(trainer):
@@ -83,7 +85,9 @@ class Aim:
         first = 0.0
         for _ in range(_STEPS):
             indices = rng.choice(len(self._target), min(len(self._target), self._batch_size), replace=False).tolist()
-            loss, gradients = self._gradients(trainer, weights, Order([0] * len(indices), indices, int(rng.integers(2**62))))
+            loss, gradients = self._gradients(
+                trainer, weights, Order([0] * len(indices), indices, int(rng.integers(2**62)))
+            )
             slope = sum(each.norm() * math.sqrt(each.numel()) for each in gradients)
             if not 0 < (reach := float(_FALL * loss / slope)) < math.inf:
                 continue

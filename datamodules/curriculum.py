@@ -124,7 +124,6 @@ class Curriculum(Texts):
 
     def _begin(self, topics: list[Topic]) -> None:
         trainer = self.attached
-        self._outside.require_paired(self.sampler)
         self._steering.start(topics, self.context, not self.has_checkpoint, trainer.is_global_zero)
         self._windows = np.zeros(len(topics), np.int64)
 
@@ -135,6 +134,8 @@ class Curriculum(Texts):
 
     def prepare_data(self) -> None:
         """Read and tokenise whatever the cache lacks."""
+        if self.attached.state.fn == "fit" and not self.streams:
+            self._outside.require_paired(self.sampler, self.attached.is_global_zero)
         super().prepare_data()
         self._outside.read(self, self.attached.state.fn)
 
@@ -157,7 +158,7 @@ class Curriculum(Texts):
         fresh = self._topics[place] >= 0
         streams = list(self.streams.values())
         rows = [
-            streams[topic].train.shuffled_window(number, self.context, (self.seed, topic))
+            self._outside.window(streams[topic].train, topic, number, self.context, self.seed)
             for topic, number in zip(
                 *(each[place][fresh].tolist() for each in (self._topics, self._numbers)), strict=True
             )
@@ -274,7 +275,7 @@ class Curriculum(Texts):
         return HeldOutBatches(streams, self.context, limit, self.batch_size, trainer.global_rank, trainer.world_size)
 
     def _scored(self, part: str, limit: int | None) -> HeldOutBatches:
-        return self._held_out(part, limit).followed_by(list(self._outside.streams.values()))
+        return self._held_out(part, limit).followed_by(self._outside.scored(limit))
 
     def _required(self, part: str, limit: int | None) -> HeldOutBatches:
         if not len(batches := self._scored(part, limit)):

@@ -4,13 +4,14 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from selftaught.datamodules.texts import Texts
 from selftaught.errors import UserError
-from selftaught.language.corpus import whole
+from selftaught.language.corpus import Corpus, whole
 from selftaught.language.selection import Selection
 from selftaught.language.streams import Stream
 from selftaught.machine.console import printable
@@ -40,7 +41,7 @@ class OutsideTexts:
         self._selection: Selection | None = None
         self._rows = 0
 
-    def require_paired(self, sampler: Sampler, reports: bool = True) -> None:
+    def require_paired(self, sampler: Sampler, reports: bool) -> None:
         require_target(sampler, _TARGET in self._paths, "--data.target PATH", reports)
 
     def aim(self, data: Any, sampler: Sampler) -> None:
@@ -76,13 +77,26 @@ class OutsideTexts:
             if len(text.stream) < 2:
                 raise UserError(f"{_setting(name)} has under two tokens, so it cannot be scored.")
             share = data.surveyed.share_trained_on(text.corpus)
+            if share and stage == "fit" and (inside := _files(text.corpus) & _files(data.surveyed)):
+                raise UserError(
+                    f"{_setting(name)} is never trained on, but {min(inside)} is part of the corpus too. Move it out "
+                    "of the corpus. Each topic's own held-out text is scored anyway, as val/loss/TOPIC."
+                )
             self.streams[name], self._digests[name] = text.stream, text.fingerprint
             if data.attached.is_global_zero:
                 _report(_setting(name), len(text.stream), share, text.corpus.notes)
 
+    def scored(self, limit: int | None) -> list[tuple[Stream, int | None]]:
+        """Each stream, and the most tokens of it to score. The target counts as a topic does."""
+        return [(stream, limit if name == _TARGET else None) for name, stream in self.streams.items()]
+
     def digests(self, stage: str | None) -> dict[str, str]:
         """Only the target decides what is trained on."""
         return {name: digest for name, digest in self._digests.items() if stage != "fit" or name == _TARGET}
+
+
+def _files(corpus: Corpus) -> set[Path]:
+    return {source.survey.path.resolve() for source in corpus.sources}
 
 
 def _setting(name: str) -> str:

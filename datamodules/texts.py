@@ -14,7 +14,7 @@ from selftaught.files.aside import set_aside
 from selftaught.files.storage import write_atomically
 from selftaught.language import contents
 from selftaught.language.batches import Reader
-from selftaught.language.clusters import clusters_of
+from selftaught.language.clusters import Clusters, clusters_of
 from selftaught.language.corpus import Corpus
 from selftaught.language.documents import USUAL_FIELDS, Fields
 from selftaught.language.holdout import Holdout
@@ -70,6 +70,7 @@ class Texts(Experience):
         self.vocab_size = vocab_size
         self.retrain_tokenizer = retrain_tokenizer
         self.streams: dict[str, Streams] = {}
+        self._centres: dict[str, tuple[int, str]] = {}
 
     @abstractmethod
     def _begin(self, topics: list[Topic]) -> None:
@@ -92,7 +93,10 @@ class Texts(Experience):
         if not hasattr(self, "tokenizer"):
             self.tokenizer = self._choose_tokenizer(corpus)
         if self.clusters:
-            labeller = clusters_of(corpus, self.clusters, self.run_dir, trainer.is_global_zero)
+            # A run keeps its centres, since another machine or a changed corpus could give others.
+            count, state = stored.get(CHECKPOINT_KEY, {}).get("shared", {}).get("clusters", (None, ""))
+            labeller = Clusters(state) if count == self.clusters else clusters_of(corpus, self.clusters)
+            self._centres = {"clusters": (self.clusters, labeller.state)}
             corpus = corpus.arranged(Arrangement(labeller))
         self._adopt(corpus)
         self._trace(self._starting_state())
@@ -227,6 +231,7 @@ class Texts(Experience):
             "library": self._fingerprints,
             "holdout": astuple(self.holdout),
             "order": order,
+            **self._centres,
             **self._ancestry.state(),
         }
 

@@ -98,8 +98,9 @@ def completed(saved: Layer, layers: list[Layer], flags: list[str]) -> list[Layer
 
 
 def _without_missing(layer: Layer) -> Layer:
-    return {
+    kept = {
         key: _without_missing(value) if isinstance(value, dict) else value
         for key, value in layer.items()
         if not _missing(value.get("class_path") if isinstance(value, dict) else value)
     }
+    return {key: value for key, value in kept.items() if (key, value) != ("corpus", {})}  # once a DatasetDict

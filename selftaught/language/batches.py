@@ -61,10 +61,10 @@ class HeldOutBatches:
         self._firsts = np.cumsum([0, *map(len, self._starts)])
         self._context, self._rows, self._rank, self._ranks = context, rows, rank, ranks
 
-    def followed_by(self, streams: Sequence[Stream]) -> Self:
-        """With the whole of `streams`, whose rows' topics are numbered on from the others'."""
-        self._streams += streams
-        self._starts += [stream.window_starts(self._context, None) for stream in streams]
+    def followed_by(self, others: Sequence[tuple[Stream, int | None]]) -> Self:
+        """With more streams, each under a limit of its own. Their rows' topics are numbered on from the rest."""
+        self._streams += [stream for stream, _ in others]
+        self._starts += [stream.window_starts(self._context, limit) for stream, limit in others]
         self._firsts = np.cumsum([0, *map(len, self._starts)])
         return self
 

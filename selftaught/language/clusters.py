@@ -1,11 +1,10 @@
-"""Groups a corpus's documents into topics: k-means on the TF-IDF of their openings, fitted to a sample of training text."""
+"""Groups a corpus's documents into topics: k-means on the TF-IDF of their openings, in a training sample."""
 
 import json
 import re
 import warnings
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -42,11 +41,9 @@ class Clusters:
         return [names[each] for each in nearness.argmax(1)]
 
 
-def clusters_of(corpus: Corpus, count: int, run_dir: Path | None = None, reports: bool = True) -> Clusters:
+def clusters_of(corpus: Corpus, count: int) -> Clusters:
     if count > CLUSTER_LIMIT:
         raise UserError(f"clusters is {count:,}; the limit is {CLUSTER_LIMIT:,}.")
-    if corpus.arrays:
-        raise UserError(f"{corpus.arrays[0].path} holds tokens, and clusters are found in text. Leave clusters out.")
     path = corpus.cache / "clusters" / digest(count, corpus.holdout, [topic.fingerprint for topic in corpus.topics])
     if not path.is_file():
         write_atomically(path, _fitted([text[:_OPENING] for text in corpus.sample(_SAMPLE_BYTES)], count))

@@ -75,7 +75,9 @@ class Selection:
         for topic, count in zip(self._topics, counts.tolist(), strict=True):
             found = columns[hashed_ngrams(_spread(topic, count, self._context + 1))]
             shared, ends = found[found >= 0], np.append(0, (found >= 0).sum(1).cumsum())
-            each = np.full(len(shared), wanted.sum() / found.shape[1], np.float32)  # as if the row were the target's size
+            each = np.full(
+                len(shared), wanted.sum() / found.shape[1], np.float32
+            )  # as if the row were the target's size
             parts.append(sparse.csr_matrix((each, shared, ends), (count, len(buckets))))
         table = sparse.vstack(parts, format="csr")
         taken = np.full(len(room), 1 / room.sum())

@@ -1,10 +1,10 @@
 """Trains on what most helps a small sample of the data that the user cares about.
 
-`Curriculum` finds the shares from n-gram counts, in `language/selection.py`. `Mixture` uses gradients, after DGA (Fan et
-al., arXiv 2410.02498): a source is preferred while its gradient points the way of the target's. The departures:
+`Curriculum` finds the shares from n-gram counts, in `language/selection.py`. `Mixture` uses gradients, after DGA (Fan
+et al., arXiv 2410.02498): a source is preferred while its gradient points the way of the target's. The departures:
 
-- Alignment is read from each example's loss before and after a few trial steps on the target, which are then undone. One
-  gradient of a small batch mostly shows which classes were drawn, and steering by it lost to uniform sampling.
+- Alignment is read from each example's loss before and after a few trial steps on the target, which are then undone.
+  One gradient of a small batch mostly shows which classes were drawn, and steering by it lost to uniform sampling.
 - Examples' gains are ranked, so neither the loss's scale nor an outlier decides.
 - A source leaves its equal share only as far as its gains differ from the others' by more than chance would make them.
 """
