@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from selftaught.cli import configs
+from selftaught.cli import configs, imports
 from selftaught.cli.grids import read_grid
 from selftaught.errors import UserError, explained, require_at_least
 from selftaught.files.storage import write_atomically
@@ -78,6 +78,7 @@ def _as_flags(overrides: dict[str, Any]) -> list[str]:
 
 
 def _time(command: list[str], overrides: dict[str, Any], seconds: float) -> Trial:
+    imports.load_commands()
     from selftaught.callbacks import stopwatch
     from selftaught.run import settings
 
