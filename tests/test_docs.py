@@ -62,6 +62,8 @@ def reader(library, model):
         Path(name).write_text(HEAD + FIND)
     for name in ("bench.c", "blur_bench.c"):
         Path(name).write_text("#include <stdio.h>\nextern unsigned data[]; int find(int);\n" + main("find(400)"))
+    for name in ("sample.txt", "more.txt"):
+        Path(name).write_text(f"the red river jumps over {name}. " * 20)
     for name in ("util.c", "matrix.c", "photo.ppm", "system.txt"):
         Path(name).write_text("static int unused;\n")
     for recipe, layer in shorteners(model).items():
