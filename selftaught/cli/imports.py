@@ -1,8 +1,8 @@
 """Imports Lightning sooner, by putting off the parts of torchmetrics that it does not use.
 
 `import torchmetrics` loads every metric, and with them transformers, scipy and matplotlib. Lightning needs two base
-classes. So these load alone, and the package's own code runs when anything is next asked of it, as an attribute or as a
-submodule. `tests/test_startup.py` fails when a release of torchmetrics no longer allows that.
+classes. So these load alone, and the next import of the package, or of another part of it, runs the package's own code
+around them. `tests/test_startup.py` fails when a release of torchmetrics no longer allows that.
 """
 
 import gc
@@ -10,9 +10,9 @@ import importlib
 import importlib.util
 import logging
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -48,9 +48,7 @@ def _base_metrics_alone() -> Iterator[None]:
     try:
         yield
     finally:
-        if "__getattr__" in vars(package):  # whoever asks from now on gets all of it
-            for name in ("__path__", *_BASES):
-                delattr(package, name)
+        _put_off(package)
 
 
 def _load_bases() -> ModuleType:
@@ -65,29 +63,19 @@ def _load_bases() -> ModuleType:
     importlib.import_module(f"{_PACKAGE}.utilities")  # first, as in the package, since it and `metric` form a cycle
     vars(package).update({name: getattr(importlib.import_module(home), name) for name, home in _BASES.items()})
     del sys.modules[_PLOT]
-    _run_on_first_use(package)
     return package
 
 
-def _run_on_first_use(package: Any) -> None:
-    """`importlib.util.LazyLoader` would run it for any function that looks through `sys.modules`, as `inspect` does."""
-    path, lock, begun = package.__path__, threading.RLock(), threading.Event()
+def _put_off(package: Any) -> None:
+    """Its next import runs its code in this same object, which holds the submodules that have loaded."""
 
-    def whole() -> dict[str, Any]:
-        with lock:
-            if not begun.is_set():
-                begun.set()
-                package.__path__ = path
-                package.__spec__.loader.exec_module(package)
-                del package.__getattr__, package.__dir__
-        return vars(package)
+    class Finder:
+        def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+            return package.__spec__ if name == package.__name__ else None
 
-    def attribute(name: str) -> Any:
-        if name not in whole():
-            raise AttributeError(f"module {package.__name__!r} has no attribute {name!r}")
-        return vars(package)[name]
-
-    package.__getattr__, package.__dir__ = attribute, lambda: list(whole())
+    package.__spec__.loader.create_module = lambda _: package
+    sys.meta_path.insert(0, Finder())
+    del sys.modules[package.__name__]
 
 
 def _plot(*args: Any, **kwargs: Any) -> Any:

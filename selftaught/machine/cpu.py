@@ -125,8 +125,9 @@ class _Normalise(torch.autograd.Function):
     def backward(context: Any, slope: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
         x, gain, scale = context.saved_tensors
         if torch.is_grad_enabled() or not _is_plain(slope, gain):  # as when this is differentiated in turn
-            _, pull_back = torch.func.vjp(lambda x, gain: F.rms_norm(x, gain.shape, gain, context.eps), x, gain)
-            return *pull_back(slope), None
+            pull_back = torch.func.vjp(lambda x, gain: F.rms_norm(x, gain.shape, gain, context.eps), x, gain)[1]
+            of_x, of_gain = pull_back(slope)
+            return of_x, of_gain, None
         # LayerNorm's kernel, told that the mean is zero, is right but for the part that it takes off for centring.
         of_x, of_gain, _ = torch.ops.aten.native_layer_norm_backward.default(
             slope, x, gain.shape, torch.zeros_like(scale), scale, gain, None, (True, True, False)
