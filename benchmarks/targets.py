@@ -25,7 +25,10 @@ def variants(work: Path, target: str) -> dict[str, dict]:
         "`Uniform`": {"sampler": "Uniform"},
         "`Targeted`": aimed,
         "`Proportional`": {"sampler": "Proportional"},
-        "The most similar topic alone": {"sampler": "Uniform", "corpus": str(work / "topics" / f"{NEAREST[target]}.jsonl")},
+        "The most similar topic alone": {
+            "sampler": "Uniform",
+            "corpus": str(work / "topics" / f"{NEAREST[target]}.jsonl"),
+        },
         "The sample alone, briefly": alone | {"total_steps": 40},
         "The sample alone": alone | {"total_steps": 80},
         "No topics: `Uniform`": pile | {"sampler": "Uniform"},

@@ -2,8 +2,10 @@
 
 import logging
 from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import astuple
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from selftaught.files.storage import write_atomically
 from selftaught.language import contents
 from selftaught.language.batches import Reader
 from selftaught.language.clusters import Clusters, clusters_of
-from selftaught.language.corpus import Corpus
+from selftaught.language.corpus import Corpus, varied
 from selftaught.language.documents import USUAL_FIELDS, Fields
 from selftaught.language.holdout import Holdout
 from selftaught.language.ledger import Arrangement, SurveyedTopic
@@ -84,17 +86,17 @@ class Texts(Experience):
         if self.streams or (trainer.state.fn == "predict" and hasattr(self, "tokenizer")):
             return
         stored = self._own_checkpoint()
-        if self.has_checkpoint and self.run_dir and not hasattr(self, "tokenizer"):
-            if kept := _tokenizer_of(stored, self.run_dir):
-                self.tokenizer = kept
-            if kept and trainer.state.fn == "predict":
-                return
-        corpus = self._as_begun(stored.get(CHECKPOINT_KEY, {}).get("shared", {})) or self._read()
+        shared = stored.get(CHECKPOINT_KEY, {}).get("shared", {})
+        read = cache(lambda: self._as_begun(shared) or self._read())
         if not hasattr(self, "tokenizer"):
-            self.tokenizer = self._choose_tokenizer(corpus)
+            kept = _tokenizer_of(stored, self.run_dir) if self.has_checkpoint and self.run_dir else None
+            self.tokenizer = kept or self._choose_tokenizer(read)
+        if trainer.state.fn == "predict":
+            return
+        corpus = read()
         if self.clusters:
             # A run keeps its centres, since another machine or a changed corpus could give others.
-            count, state = stored.get(CHECKPOINT_KEY, {}).get("shared", {}).get("clusters", (None, ""))
+            count, state = shared.get("clusters", (None, ""))
             labeller = Clusters(state) if count == self.clusters else clusters_of(corpus, self.clusters)
             self._centres = {"clusters": (self.clusters, labeller.state)}
             corpus = corpus.arranged(Arrangement(labeller))
@@ -145,7 +147,7 @@ class Texts(Experience):
                 topics.append((topic, streams))
         notes += corpus.notes
         if not topics:
-            reasons = "".join(f"\n  {note}" for note in notes[:10])
+            reasons = "".join(f"\n  {note}" for note in varied(notes, 10))
             raise UserError(f"{corpus.root} holds too little text to train on.{reasons}")
         self._begin([Topic(topic.name, topic.level, len(streams.train)) for topic, streams in topics])
         self.surveyed = corpus
@@ -166,16 +168,17 @@ class Texts(Experience):
             if self.attached.is_global_zero:
                 self._ancestry.report()
 
-    def _choose_tokenizer(self, corpus: Corpus) -> Tokenizer:
+    def _choose_tokenizer(self, read: Callable[[], Corpus]) -> Tokenizer:
+        """The corpus is read only if the choice needs it."""
         module = self.attached.lightning_module
         own = module.own_tokenizer() if isinstance(module, Reader) else None
         if own and self.tokenizer_name is None:
             return own
         name = self.tokenizer_name or "bpe"
-        if name in TRAINERS and corpus.arrays:
-            chosen = tokenizer_beside(corpus.arrays[0].path, self.tokenizer_name)
+        if name in TRAINERS and read().arrays:
+            chosen = tokenizer_beside(read().arrays[0].path, self.tokenizer_name)
         elif name in TRAINERS:
-            chosen = corpus.trained_tokenizer(name, self.vocab_size, self.retrain_tokenizer)
+            chosen = read().trained_tokenizer(name, self.vocab_size, self.retrain_tokenizer)
         else:
             chosen = character_tokenizer(Path(name).expanduser()) if name.endswith(".pkl") else load_tokenizer(name)
         if own:
@@ -183,10 +186,10 @@ class Texts(Experience):
         return chosen
 
     def _report(self, warnings: list[str], remarks: list[str]) -> None:
-        for note in self._notes[:_NOTES_SHOWN]:
+        for note in (shown := varied(self._notes, _NOTES_SHOWN)):
             log.warning("%s", printable(note))
-        if len(self._notes) > _NOTES_SHOWN:
-            log.warning("... and %d more. A run lists all in its skipped.txt.", len(self._notes) - _NOTES_SHOWN)
+        if len(self._notes) > len(shown):
+            log.warning("... and %d more. A run lists all in its skipped.txt.", len(self._notes) - len(shown))
         train, validation, test = (sum(map(len, part)) for part in zip(*self.streams.values(), strict=True))
         log.info(
             "%s: %s\n%s",

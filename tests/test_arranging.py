@@ -157,6 +157,13 @@ def test_a_split_is_kept_whole_and_a_missing_one_is_cut_from_train():
     assert "ñ" not in corpus.trained_tokenizer("characters", 300).pieces
 
 
+def test_records_that_are_all_of_one_held_out_split_are_trained_on():
+    Path("a.jsonl").write_text("".join(json.dumps({"text": text, "split": "test"}) + "\n" for text in numbered(50)))
+    corpus = Corpus("a.jsonl", HOLDOUT)
+    assert all(corpus.arranged(ledger.Arrangement(pooled=True)).streams(CHARACTERS)[0])
+    assert "that field is not used" in corpus.notes[0]
+
+
 def test_a_tokenizer_is_not_kept_once_its_text_has_become_a_test_split():
     hub(train={"a": numbered(400)})
     moved = Path("hub/data/train-00001-of-00002.jsonl")

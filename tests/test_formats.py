@@ -242,12 +242,11 @@ def test_the_text_of_a_record(record, text):
 @pytest.mark.parametrize(
     "record",
     [
-        ABOUT,
         {"html": PROSE, "markdown": PROSE},
         {"prompt": MORE, "chosen": PROSE, "rejected": PROSE},
         {"headline": PROSE, "abstract": PROSE, **ABOUT},
         {"title": MORE, "paragraphs": [PROSE]},
-        {"input_ids": [1, 2]},
+        {"protein": "MKV" * 99, "id": [1]} | {"folded": ["MKV" * 200]},
     ],
 )
 def test_an_ambiguous_record_is_refused(record):
@@ -256,6 +255,32 @@ def test_an_ambiguous_record_is_refused(record):
     read = Read("a.json", [record] * 2)
     assert read.texts == []
     assert "a.json: skipped, it is not clear" in read.notes
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet"])
+@pytest.mark.parametrize("record", [ABOUT, {"input_ids": [1, 2]}, {"step": 1, "loss": 0.5, "run": "a1"}])
+def test_a_file_without_any_text_is_left_out(form, record):
+    read = Read(f"a.{form}", [record] * 2)
+    assert read.texts == []
+    assert f"skipped, no field holds text. Its records have {', '.join(record)}." in read.notes
+
+
+def test_a_list_of_names_beside_the_records_is_left_out():
+    assert "a.json: skipped, topic_field is 'lang'" in Read("a.json", ["MIT", "ISC"], topic="lang").notes
+
+
+def test_an_object_for_the_text_names_what_is_in_it():
+    assert Read("a.jsonl", [{"doc": {"body": PROSE}}], text="doc").broken[0].reason.endswith("which has doc.body")
+
+
+@pytest.mark.parametrize("size", [30, 2**16])
+def test_stories_end_at_their_separator(monkeypatch, size):
+    monkeypatch.setattr(documents, "PIECE_CHARACTERS", size)
+    stories = ["a", "b", "c <|endoftext|>", *["d e"] * 20]
+    saved = "".join(f"{story}\n<|endoftext|>\n" for story in stories).encode()
+    assert [text.strip() for text in Read("a.txt", saved).texts] == stories
+    for whole in (Read("a.py", saved), Read("a.txt", saved, legacy=True)):
+        assert "".join(whole.texts) == saved.decode()
 
 
 def test_a_record_without_the_guessed_field_gives_no_metadata():

@@ -1,7 +1,9 @@
 """Which topic and split each file of a corpus has, as corpora are laid out in public."""
 
+import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -22,6 +24,15 @@ LAYOUTS = {
         data/fr/train-0.parquet fr train""",
     "hub, topics": "README.md -, data/a-00000-of-00001.parquet a, data/b-00000-of-00001.parquet b",
     "hub, another split": "data/train-0.csv set train, data/test-0.csv set test, data/unsupervised.csv unsupervised",
+    "hub, with more than its data": """README.md -, DATASHEET.md -, license.txt -, licenses.json -, urls.txt -,
+        assets/logo.svg -, data/c/train-00000-of-00001.parquet c, data/go/train-00000-of-00001.parquet go""",
+    "hub, with the user's own": "README.md -, data/train-00000-of-00001.parquet data, books/a.txt books, b.jsonl b",
+    "holdout": "train.jsonl set train, holdout.jsonl set test",
+    "dolma": "books-0000.json.gz books, books-0001.json.gz books, wiki-0000.json.gz wiki",
+    "pages about testing": "docs/train.md docs, docs/test.md docs, docs/val.md docs, docs/index.md docs",
+    "build files": """requirements.txt requirements, requirements-test.txt requirements-test, Dockerfile Dockerfile,
+        Dockerfile.test Dockerfile.test""",
+    "notes": "a/train.txt a, a/test_results.txt a, a/oslo.txt a, a/rome.txt a, a/bern.txt a",
     "files": "train.jsonl set train, valid.jsonl set validation, test.txt set test, download.py -, extra.txt extra",
     "dev": "Train.txt set train, Dev.txt set validation",
     "eval beside test": "train.txt set train, eval.txt set validation, test.txt set test",
@@ -138,6 +149,31 @@ def test_a_card_names_the_files_of_each_configuration():
         find_library("set")
     Path("set/README.md").write_text(CARD % "  default: true\n")
     assert fates(find_library("set")) == {"raw/fr-a.jsonl": ["fr-a"]}
+
+
+def test_a_local_copy_need_not_hold_what_its_card_names():
+    make(["raw/en-a.jsonl"])
+    Path("set/README.md").write_text(CARD % "  default: true\n")
+    assert fates(find_library("set")) == {"raw/en-a.jsonl": ["en-a"]}
+    Path("set/raw/en-a.jsonl").rename("set/converted.csv")
+    assert fates(library := find_library("set")) == {"converted.csv": ["converted"]}
+    assert "names none of the files" in library.notes[0]
+
+
+def test_a_pattern_names_some_files():
+    make(["train/00.jsonl", "train/01.jsonl", "train/10.jsonl"])
+    assert list(fates(find_library("set/train/0*.jsonl"))) == ["00.jsonl", "01.jsonl"]
+    with pytest.raises(UserError, match=r"has no configuration, folder or file '\*.zst'. It has 00.jsonl"):
+        find_library("set/train/*.zst")
+
+
+@pytest.mark.parametrize("content", [random.Random(0).randbytes(4000), bytes(range(256)), bytes(64), b"\0\1\2" * 40])
+def test_a_binary_file_among_text_is_no_token_array(content):
+    make(["a.txt"])
+    Path("set/blob.bin").write_bytes(content)
+    Path("set/ids.bin").write_bytes(np.arange(300, dtype="<u2").tobytes())
+    assert list(fates(library := find_library("set"))) == ["a.txt", "ids.bin"]
+    assert "blob.bin: skipped, a binary file" in library.notes[0]
 
 
 def test_an_index_keeps_the_splits_in_its_folders():

@@ -1,5 +1,6 @@
 """What is shown before training, and `prepare` in parts."""
 
+import json
 import os
 import re
 import shutil
@@ -16,7 +17,7 @@ from test_corpus import HOLDOUT, numbered, tokenised, write  # noqa: F401
 from selftaught import UserError
 from selftaught.datamodules import texts
 from selftaught.files import parts
-from selftaught.language import survey, workshop
+from selftaught.language import entries, survey, workshop
 from selftaught.language.corpus import Corpus
 from selftaught.language.documents import Fields
 
@@ -54,6 +55,35 @@ def test_many_topics_share_a_line_and_one_is_told_how_to_get_more(cli, fit, monk
     assert sum(map(int, table["(all)"][:3])) == 180
     said = cli("prepare", *fit[1:], "--data.corpus", "library/sums.jsonl").err
     assert "--data.topic_field or --data.clusters" in said
+
+
+@quick
+def test_one_note_of_many_shards_does_not_hide_the_others(cli, fit):
+    Path("set").mkdir()
+    for number in range(25):
+        Path(f"set/{number}.jsonl").write_text(json.dumps({"body": f"The text of shard {number}."}))
+    Path("set/9.jsonl").write_text('{"body": "Some text."}\noops')
+    said = cli("prepare", *fit[1:], "--data.corpus", "set").err
+    assert (said.count("the text is taken from body"), said.count("line 2: skipped")) == (5, 1)
+    assert "... and 20 more" in said
+
+
+@quick
+def test_predict_reads_no_more_of_the_corpus_than_its_tokenizer_needs(cli, fit, tokenised):  # noqa: F811
+    cli("predict", *fit[1:])
+    assert not tokenised
+    (trained,) = (path for path in Path("cache").glob("*/tokenizers/*") if path.is_dir())
+    assert cli("predict", *fit[1:], "--data.tokenizer", trained, "--data.corpus", "absent", "--data.prompt", "red").out
+
+
+@quick
+def test_what_a_killed_process_was_writing_is_removed(tmp_path):
+    abandoned, busy = tmp_path / ".a.partial", tmp_path / ".b.partial"
+    abandoned.touch()
+    busy.touch()
+    os.utime(abandoned, (0, 0))
+    with entries.new_entry(tmp_path / "entry", {}):
+        assert (abandoned.exists(), busy.exists()) == (False, True)
 
 
 @quick

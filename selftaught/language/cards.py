@@ -31,7 +31,7 @@ class Selection(NamedTuple):
 def select(root: Path, names: list[str], choice: str | None, title: str, or_all: bool) -> Selection:
     """The files of the configurations in `choice`, or else of the default one. `names` are paths from `root`.
 
-    With `or_all`, a data set that has no default gives all its configurations, unless they share files.
+    With `or_all`, a data set that lacks a default's files gives all its configurations, unless they share files.
     """
     configs = _configs(root / CARD) if CARD in names else {}
     wanted = list(dict.fromkeys(part.strip() for part in choice.split(","))) if choice else []
@@ -40,12 +40,18 @@ def select(root: Path, names: list[str], choice: str | None, title: str, or_all:
     if not any(each.get("data_files") or each.get("data_dir") for each in configs.values()):
         return Selection({tuple(name.split("/")): name for name in names})
     defaults = [name for name, each in configs.items() if name == "default" or each.get("default")][:1]
+    if or_all and not wanted:
+        # A local copy may hold just some of them, or have been converted.
+        present = [name for name, each in configs.items() if _splits(each, names, f"{title}:{name}")]
+        if not present:
+            note = "its card names none of the files that are here, so all are read"
+            return Selection({tuple(name.split("/")): name for name in names}, None, note)
+        defaults = [name for name in defaults if name in present]
     chosen = wanted or defaults or list(configs)
     remedy = f"Choose one as in {title}:{chosen[0]}, or several with commas between them."
     if len(chosen) > 1 and not (wanted or or_all):
         raise UserError(f"{title} has the configurations {listed(configs, 40)}. {remedy}")
     found = {name: _splits(configs[name], names, f"{title}:{name}") for name in chosen}
-    # A local copy may hold just some of them.
     found = {name: splits for name, splits in found.items() if splits or wanted}
     if empty := [name for name in chosen if not found.get(name)] if wanted or not found else []:
         raise UserError(f"{root / CARD} names files for the configuration {empty[0]}, and there are none.")

@@ -7,7 +7,9 @@ import copy
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,10 +35,21 @@ from selftaught.language.workshop import Workshop
 
 TOKENIZER_SAMPLE_BYTES = 2**24
 _CHECKED_BYTES = 2**18
+_ALIKE = 5
 _OF_A_LINE = re.compile(r", (line|row) \d+: skipped")
-_CACHE_FOLDER = "text-3"  # a change to what is read from a file, or to an entry's layout, needs a new number
+_CACHE_FOLDER = "text-4"  # a change to what is read from a file, or to an entry's layout, needs a new number
 
 log = logging.getLogger(__name__)
+
+
+def varied(notes: Iterable[str], most: int) -> list[str]:
+    """The first notes, with few that say the same of another file or line. A thousand shards would hide the rest."""
+    said: Counter[str] = Counter()
+    kept = []
+    for note in notes:
+        said[kind := re.sub(r"\d[\d,]*", "", note.partition(": ")[2] or note)] += 1
+        kept += [note] * (said[kind] <= _ALIKE)
+    return kept[:most]
 
 
 class Corpus:
@@ -67,18 +80,22 @@ class Corpus:
         indexes = (self.root / name for name in ("indice.json", "index.json"))
         self._is_indexed = any(index.is_file() and index not in surveys for index in indexes)
         self.notes = library.notes + [note for path in paths for note in surveys[path].notes]
+        if self.arrangement.splits and not any(each.survey.has_training_text for each in self.sources):
+            self.arrangement = replace(self.arrangement, splits=False)
+            if any(each.survey.shards for each in self.sources):
+                self.notes.insert(0, f"{self.root}: no record's `split` is train, so that field is not used")
         self.notes.sort(key=lambda note: bool(_OF_A_LINE.search(note)))  # only the first few are printed
         filled = {source.topic for source in self.sources if source.survey.shards}
         if fields.topic is None:
             self.notes += [f"topic {name!r}: skipped, it holds no text" for name in self._levels if name not in filled]
         if not filled:
-            reasons = "".join(f"\n  {note}" for note in self.notes[:10])
+            reasons = "".join(f"\n  {note}" for note in varied(self.notes, 10))
             raise UserError(f"{self.root} holds no usable text. It needs text, records or token arrays.{reasons}")
 
     def arranged(self, arrangement: Arrangement) -> "Corpus":
         """The same files in other topics or another order."""
         other = copy.copy(self)
-        other.arrangement = arrangement
+        other.arrangement = replace(arrangement, splits=arrangement.splits and self.arrangement.splits)
         for name in ("ledger", "topics"):
             vars(other).pop(name, None)
         return other

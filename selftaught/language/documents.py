@@ -19,7 +19,7 @@ from selftaught.files.text import BinaryFileError, Notice, is_damaged, open_text
 from selftaught.language import legacy
 from selftaught.language.fields import USUAL, USUAL_FIELDS, Fields
 from selftaught.language.names import format_of, is_source, suffix_of
-from selftaught.language.reading import NoTextError, Reading, Skip, columns_for
+from selftaught.language.reading import NoTextError, OnlyMetadataError, Reading, Skip, columns_for
 
 __all__ = ["USUAL_FIELDS", "Fields", "Piece", "Report", "file_format", "holds_records", "read_pieces"]
 
@@ -31,6 +31,7 @@ SEARCHED_RECORDS = 100_000
 _ARCHIVE = re.compile(rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a|.{257}ustar[\0 ]", re.DOTALL)
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _JSON_LINES = re.compile(rb'\{\s*"[^\n]*\}\r?\n\{\s*"')
+_SEPARATOR = re.compile(r"\n?^<\|endoftext\|>$\n?", re.MULTILINE)
 _HEAD_BYTES = 2**18
 _HEADINGS = (*USUAL, "raw_content", "body", "document", "question", "prompt", "id", "url")
 """By these a table's header is told from a title above it."""
@@ -74,15 +75,23 @@ def read_pieces(
     if form == "binary":
         raise BinaryFileError(f"{path} is a binary file, not text.")
     if form == "text":
-        yield from _pieces(_text_blocks(path, report, notice))
+        blocks = _text_blocks(path, report, notice)
+        head = next(blocks, "")
+        if fields.legacy or suffix_of(path.name) != ".txt" or len(_SEPARATOR.findall(head)) < 2:
+            yield from _pieces(chain([head], blocks))
+            return
+        notice(f"{path}: each line <|endoftext|> is taken for the end of a document")
+        for text in _separated(chain([head], blocks)):
+            yield from _pieces(_blocks(text))
     elif form and fields.legacy:
         yield from _legacy_pieces(_records(path, form, notice, fields), report)
     elif form:
         try:
             yield from _record_pieces(path, form, report, notice, fields)
         except NoTextError as error:
-            # Source trees are full of settings in JSON and of numbers in CSV, which should not stop a run.
-            if suffix_of(path.name) not in (".json", ".csv", ".tsv") and file_format(path) != "text":
+            # Source trees are full of settings in JSON, of numbers in CSV and of logs, which should not stop a run.
+            is_data = suffix_of(path.name) not in (".json", ".csv", ".tsv") and file_format(path) != "text"
+            if is_data and not isinstance(error, OnlyMetadataError):
                 raise UserError(f"{path}: {error}") from None
             notice(f"{path}: skipped, {error}")
 
@@ -96,7 +105,7 @@ def _checked_format(path: Path, notice: Notice, fields: Fields) -> str | None:
     if head.startswith(_LFS_POINTER):
         fault = "a Git LFS pointer; fetch its content with `git lfs pull`"
         if is_data:
-            raise UserError(f"{path} is {fault}.")
+            raise UserError(f"{path} is {fault}. Or name the files that are here, as in 'FOLDER/data/000*'.")
         notice(f"{path}: skipped, {fault}")
         return None
     if _ARCHIVE.match(head):
@@ -174,7 +183,8 @@ def _record_pieces(path: Path, form: str, report: Report, notice: Notice, fields
             yield from (piece._replace(topic=topic, split=split) for piece in _pieces(_blocks(text)))
     if reading.unseen and seen:
         fault = reading.misspelt(_sample(_records(path, form, lambda note: None, fields))[1])
-        raise NoTextError(fault) if seen == 1 and suffix_of(path.name) == ".json" else UserError(f"{path}: {fault}")
+        is_table = seen > 1 and any(isinstance(each, dict) for each in sample)
+        raise UserError(f"{path}: {fault}") if is_table or suffix_of(path.name) != ".json" else NoTextError(fault)
     if blank:
         notice(f"{path}: skipped {blank:,} record{'s' * (blank > 1)} whose text is blank")
 
@@ -202,6 +212,16 @@ def _text_blocks(path: Path, report: Report, notice: Notice) -> Iterator[str]:
         while block := stream.read(PIECE_CHARACTERS) + stream.readline(PIECE_CHARACTERS):
             yield "".join(_sound_lines(block, line, report)) if _unsound(block) else block
             line += block.count("\n")
+
+
+def _separated(blocks: Iterable[str]) -> Iterator[str]:
+    rest = ""
+    for block in blocks:
+        *whole, rest = _SEPARATOR.split(rest + block)
+        if len(rest) > _SAMPLE_CHARACTERS:
+            whole, rest = [*whole, rest], ""
+        yield from whole
+    yield rest
 
 
 def _unsound(text: str) -> bool:

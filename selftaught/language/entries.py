@@ -7,8 +7,10 @@ import hashlib
 import json
 import mmap
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,14 +18,26 @@ import numpy as np
 
 from selftaught.files.storage import replacing
 
+_ABANDONED_SECONDS = 24 * 3600
+
 
 def digest(*parts: object) -> str:
     return hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
 
 
+@cache
+def sweep(folder: Path) -> None:
+    """Remove what killed processes were writing there, which may be as large as a file of the corpus."""
+    for path in folder.glob(".*.partial"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
+
+
 @contextmanager
 def new_entry(path: Path, summary: dict[str, Any], durable: bool = True) -> Iterator[IO[bytes]]:
     """Yield the file for the tables. `summary` is stored as it stands at the end."""
+    sweep(path.parent)
     with replacing(path, durable=durable) as temporary, temporary.open("w+b") as file:
         yield file
         position = file.seek(0, os.SEEK_END)

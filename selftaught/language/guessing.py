@@ -68,6 +68,16 @@ def _strings(records: Sequence[dict[str, Any]], without: Sequence[str]) -> tuple
     return strings, nested
 
 
+def holds_text(records: Sequence[Any]) -> bool:
+    """Whether some field might, as opposed to numbers, names and hashes alone."""
+    return any(
+        isinstance(value, str)
+        and (len(value) > 2 * _SHORT or not _IDENTIFIER.fullmatch(value) or _role(name) == "body")
+        for record in records
+        for name, value in leaves(record)
+    )
+
+
 def guess(records: Sequence[dict[str, Any]], without: Sequence[str] = (), by_name: bool = False) -> list[str]:
     """The fields to join: none if that is ambiguous, or none holds text. `by_name` trusts only the known names."""
     strings, nested = _strings(records, without)

@@ -15,6 +15,8 @@ from selftaught.language.names import (
     Name,
     clean,
     format_of,
+    is_counted,
+    is_page,
     is_source,
     stem_of,
     without_shards,
@@ -67,6 +69,7 @@ class Layout:
 
     def _place(self, tree: Tree, where: Parts, split: str | None) -> list[_Placed]:
         """The files in and below a folder that are kept. `split` is the one that the folder lies in."""
+        tree = self._without_repository(tree)
         aside = [name for name, each in tree.items() if isinstance(each, Path) and companions.may_accompany(name)]
         entries = {name: each for name, each in tree.items() if name not in aside}
         sources = {name: sum(is_source(path.name) for path in _files(each)) for name, each in tree.items()}
@@ -99,6 +102,17 @@ class Layout:
         self.notes += [f"{tree[name]}: skipped, {reason}" for name, reason in reasons.items()]
         return [each for name in tree if name not in reasons for each in placed[name]]
 
+    def _without_repository(self, tree: Tree) -> Tree:
+        """A card and `data/train-00000-of-00001.parquet` mark a repository of the Hub, whose data is all there."""
+        shards = _files(data) if "README.md" in tree and isinstance(data := tree.get("data"), dict) else []
+        if not any(is_counted(path.name) and format_of(path.name) != "text" for path in shards):
+            return tree
+        others = [name for name, each in tree.items() if companions.is_beside_data(name, isinstance(each, dict))]
+        others = [name for name in others if not companions.is_paper(name) and not without_split(stem_of(name)).split]
+        why = "it lies outside the data set's `data` folder; move it there to train on it"
+        self.notes += [f"{path}: skipped, {why}" for name in others for path in _files(tree[name])]
+        return {name: each for name, each in tree.items() if name not in others}
+
     def _splits(
         self, tree: Tree, stems: dict[str, str], shards: dict[str, str], sources: dict[str, int], where: Parts
     ) -> dict[str, Name]:
@@ -116,6 +130,7 @@ class Layout:
         for name, stem in stems.items():
             if name not in found and SPLIT_WORDS.get(stem.lower(), "train") != "train":
                 why = "it is part of a source tree" if any(sources.values()) else "no `train` stands beside it"
+                why = "it is one page among others" if is_page(name) and sum(map(is_page, stems)) > 1 else why
                 self.notes.append(
                     f"{self.root.joinpath(*where, name)}: read like any other text, not as a split: {why}"
                 )

@@ -1,5 +1,6 @@
 """Finds a library's topics and their files: from an index, a folder, one file, a data set, or Python's own source."""
 
+import glob
 import os
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,7 @@ from selftaught.language.cards import Selection, select
 from selftaught.language.documents import USUAL_FIELDS, Fields, holds_records
 from selftaught.language.layout import Layout
 from selftaught.language.names import clean, format_of, stem_of, suffix_of
+from selftaught.language.token_arrays import resembles_ids
 from selftaught.sampling.base import MAX_LEVEL
 
 STANDARD_LIBRARY = "python-stdlib"
@@ -85,6 +87,10 @@ def _library_named(name: str, is_legacy: bool) -> Library:
     folder, _, choice = name.rpartition(":")
     if folder and choice and os.path.isdir(os.path.expanduser(folder)):
         return _folder_library(Path(folder).expanduser().absolute(), choice)
+    if (fixed := next((place for place, part in enumerate(path.parts) if glob.has_magic(part)), 0)) and os.path.isdir(
+        folder := os.path.join(*path.parts[:fixed])
+    ):
+        return _folder_library(Path(folder), "/".join(path.parts[fixed:]))
     # `data/boks` and `books/all.jsonl` are slips in a path, and no reason to ask the Hub.
     hub = sources.HUB_NAME.fullmatch(name)
     if hub and (hub["scheme"] or not (os.path.lexists(name.partition("/")[0]) or _is_file_name(hub["repo"]))):
@@ -137,6 +143,8 @@ def _arranged(root: Path, selection: Selection, title: str) -> Library:
     if len(selection.others) > _NAMED:
         notes.append(f"{root}: {len(selection.others) - _NAMED:,} more files are not among the data files chosen")
     topics = [Topic(name, _without_pickles(files, notes)) for name, files in layout.topics.items()]
+    if any(format_of(path.name) != "tokens" for topic in topics for path in topic.files):
+        topics = [replace(topic, files=_without_blobs(topic.files, notes)) for topic in topics]
     files = [path for topic in topics for path in topic.files]
     if 0 < len(arrays := [path.name for path in files if format_of(path.name) == "tokens"]) < len(files):
         notes.append(f"{root}: beside its text, these are read as arrays of token ids: {listed(arrays, 3)}")
@@ -154,6 +162,13 @@ def _without_pickles(files: Iterable[Path], notes: list[str]) -> tuple[Path, ...
                     continue
         kept.append(path)
     return tuple(kept)
+
+
+def _without_blobs(files: Iterable[Path], notes: list[str]) -> tuple[Path, ...]:
+    """Among text, a `.bin` file may be anything."""
+    blobs = [path for path in files if path.suffix.lower() == ".bin" and not resembles_ids(path)]
+    notes += [f"{path}: skipped, a binary file; if it holds token ids, save them as .npy" for path in blobs]
+    return tuple(path for path in files if path not in blobs)
 
 
 def _with_splits(library: Library) -> Library:

@@ -13,9 +13,9 @@ from selftaught.machine.console import printable
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout", "heldout"), "test"),
 }
-"""The words of `datasets.data_files.SPLIT_KEYWORDS`. Importing them would add a second to the start."""
+"""The last two, and those of `datasets.data_files.SPLIT_KEYWORDS`, whose import would add a second to the start."""
 
 _FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".json"), "json"),
@@ -64,6 +64,15 @@ def is_source(name: str) -> bool:
     return _SOURCE.fullmatch(suffix_of(name)) is not None
 
 
+def is_page(name: str) -> bool:
+    return suffix_of(name) in (".md", ".mdx", ".rst")
+
+
+def is_counted(name: str) -> bool:
+    """As the Hub names its shards: `-00003-of-00010`."""
+    return _COUNTED.search(name) is not None
+
+
 @lru_cache(2**16)
 def stem_of(name: str) -> str:
     """A file's name without its suffixes. `enwik8.train` and `wiki.003` have none."""
@@ -105,4 +114,7 @@ def without_shards(stems: Collection[str], folders: bool = False) -> dict[str, s
         if len(numbers) > 1 and not dated and (padded or not rest):
             found |= dict.fromkeys(numbers, rest)
     counts = Counter(found.values())
-    return {stem: rest for stem, rest in found.items() if counts[rest] > 1 or _COUNTED.search(stem)}
+    found = {stem: rest for stem, rest in found.items() if counts[rest] > 1 or is_counted(stem)}
+    # Beside `books-0000` and `books-0001`, `wiki-0000` is a topic's only shard.
+    lone = ((rest, *numbers.items()) for rest, numbers in families.items() if found and len(numbers) == 1)
+    return found | {stem: rest for rest, (stem, number) in lone if rest and number.startswith("000")}

@@ -7,8 +7,8 @@ from typing import Any
 
 from selftaught.errors import UserError, did_you_mean, listed
 from selftaught.files.text import Notice
-from selftaught.language.fields import ABSENT, BODIES, USUAL, Fields, leaves, names_in, reach, usual_text, words_of
-from selftaught.language.guessing import guess
+from selftaught.language.fields import ABSENT, BODIES, USUAL, Fields, names_in, reach, usual_text, words_of
+from selftaught.language.guessing import guess, holds_text
 from selftaught.language.names import SPLIT_WORDS, clean
 
 TOPIC_CHARACTERS = 200
@@ -18,6 +18,10 @@ _SPLIT_KEYS = ("split", "Split", "SPLIT")
 
 class NoTextError(UserError):
     """No field of a file's records is known to hold their text."""
+
+
+class OnlyMetadataError(NoTextError):
+    """No field of them could hold it."""
 
 
 class Skip(Exception):
@@ -69,6 +73,10 @@ class Reading:
             shapes = {tuple(record) for record in unusual}
             if not self.guessed and len(shapes) > 1 and 2 * sum(map(_is_named, unusual)) >= len(unusual):
                 return  # records of several kinds, each of which is judged alone
+            if not self.guessed and not holds_text(sample):
+                raise OnlyMetadataError(
+                    f"no field holds text. Its records have {_listing(sample)}. If one does, set --data.text_field."
+                )
             # A line of text in that place is the first row of a table that has no header.
             if not self.guessed or any(name.count(" ") > 3 for name in self.guessed):
                 raise NoTextError(
@@ -101,12 +109,15 @@ class Reading:
         if self.named:
             lines = [line for name in self.named if (line := words_of(reach(record, name))) is not None]
             if not lines:
-                raise Skip(f"no text in its field {', '.join(self.named)}")
+                inner = [each for name in self.named for each in _inside(reach(record, name), name)]
+                raise Skip(
+                    f"no text in its field {', '.join(self.named)}{f', which has {listed(inner)}' * bool(inner)}"
+                )
             return "\n".join(lines)
         if (text := usual_text(record)) is not None:
             return text
         if not _is_unusual(record):
-            raise Skip("no text in this record")
+            raise Skip("no text in this record" + f", which has {_listing([record])}" * isinstance(record, dict))
         if not (names := [name for name in record if name in self.guessed]):
             if not (names := guess([record], [self.topic_field or ""], by_name=True)):
                 raise Skip(f"no text in this record, which has {_listing([record])}")
@@ -124,9 +135,7 @@ class Reading:
         if isinstance(value, float):  # pandas makes floats of a column of whole numbers that has gaps
             value = None if math.isnan(value) else int(value) if value.is_integer() else value
         if isinstance(value, dict | list):
-            inner = listed(
-                {name: None for name, _ in leaves(value, self.topic_field)} if isinstance(value, dict) else []
-            )
+            inner = listed(_inside(value, self.topic_field))
             raise Skip(f"its topic_field {self.topic_field} holds several values{f': {inner}' * bool(inner)}")
         if value is ABSENT or value is None or not (name := (words_of(value) or str(value)).strip()):
             raise Skip(f"no topic in its field {self.topic_field}")
@@ -145,6 +154,10 @@ class Reading:
 
 def _has(sample: list[Any], name: str) -> bool:
     return any(reach(record, name) is not ABSENT for record in sample)
+
+
+def _inside(value: Any, name: str) -> list[str]:
+    return names_in([{name: value}]) if isinstance(value, dict) and value else []
 
 
 def _is_unusual(record: Any) -> bool:

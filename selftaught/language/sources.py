@@ -16,6 +16,7 @@ from selftaught.files.compressed import plain_name
 from selftaught.files.storage import cache_root, replacing, writing
 from selftaught.language.cards import CARD, Selection, select
 from selftaught.language.companions import is_paper
+from selftaught.language.entries import sweep
 from selftaught.language.layout import Parts
 from selftaught.language.names import format_of, is_source
 
@@ -149,6 +150,7 @@ def _written(dataset: Any, root: Path) -> str:
         for batch in table.to_batches():
             identity.update(batch.serialize())
     if not (path := root / f"{identity.hexdigest()}.arrow").is_file():
+        sweep(root)
         schema = dataset.features.arrow_schema
         with replacing(path) as temporary, writing(path), pyarrow.ipc.new_stream(str(temporary), schema) as writer:
             for table in tables.iter(_BATCH_ROWS):

@@ -81,6 +81,8 @@ class Survey:
     notes: list[str]
     digest: str
     """Of its text, topics and splits."""
+    has_training_text: bool
+    """As far as its records say."""
 
 
 def require_few_topics(topics: Sized, source: str) -> None:
@@ -132,7 +134,7 @@ def cached_survey(path: Path, fields: Fields, cache: Path) -> Survey | None:
 def _from_summary(path: Path, entry: Path, summary: dict[str, Any]) -> Survey:
     array = TokenArray(path, *summary["array"]) if "array" in summary else None
     shards = [Shard(*each, entry=entry, array=array) for each in summary["shards"]]  # type: ignore[misc]
-    return Survey(path, shards, summary["topics"], summary["left_out"], summary["notes"], summary["digest"])
+    return Survey(path, shards, *(summary[key] for key in ("topics", "left_out", "notes", "digest", "trains")))
 
 
 def survey(path: Path, fields: Fields, cache: Path, advance: Callable[[int], None]) -> Survey:
@@ -154,6 +156,7 @@ class _Surveyor:
         self.left_out: Counter[str] = Counter()
         self.notes: list[str] = []
         self.broken = 0
+        self.trains = False
         self.tables = hashlib.blake2b(digest_size=16)
         self.latest = b""
 
@@ -207,6 +210,7 @@ class _Surveyor:
 
     def _add(self, table: np.ndarray, stored: bytes) -> None:
         self.shards.append((_shard_digest(table), int(table["bytes"].sum()), len(table), self.file.tell(), len(stored)))
+        self.trains |= not table["split"].all()
         self.tables.update(table.tobytes())
         self.file.writelines([table.tobytes(), stored])
 
@@ -220,4 +224,4 @@ class _Surveyor:
     def _summary(self) -> dict[str, Any]:
         topics = list(self.topics)
         found = {"shards": self.shards, "topics": topics, "left_out": self.left_out, "notes": self.notes}
-        return found | {"digest": digest(self.tables.hexdigest(), topics)}
+        return found | {"digest": digest(self.tables.hexdigest(), topics), "trains": self.trains}

@@ -19,6 +19,7 @@ from selftaught.language.tokenizer import JsonTokenizer, Tokenizer
 _CHARACTERS_FILE = "meta.pkl"
 _HEAD_BYTES = 2**20
 _VOCABULARY_BYTES = 2**26
+_FEWEST_IDS = 8
 _NPY = b"\x93NUMPY"
 _OTHER_FILES = re.compile(
     rb"PK\x03\x04|GGUF|MMIDIDX|\x7fELF|\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh[1-9]1AY|\x80\x02\x8a\x0a"
@@ -116,6 +117,16 @@ def _guessed_type(head: bytes) -> str:
     if not len(halves) or high > (15 if low > 255 else 0):
         return "<u2"
     return "<u4" if len(halves) % 2 or halves[1::2].any() else "<i8"
+
+
+def resembles_ids(path: Path) -> bool:
+    """Other data is constant, or reaches the top of 16 bits, which only a vocabulary of just that size does."""
+    try:
+        array = inspected(path, lambda note: None)
+    except NotTokensError:
+        return True  # its survey says what is wrong
+    ids = array.map()[:_HEAD_BYTES]
+    return not array.guessed or (len(np.unique(ids)) >= _FEWEST_IDS and (array.dtype != "<u2" or ids.max() < 0xFF00))
 
 
 def misfits(arrays: Sequence[TokenArray], tokenizer: Tokenizer) -> list[str]:
