@@ -10,7 +10,7 @@ import torch
 from selftaught.errors import listed
 from selftaught.language import lineage
 from selftaught.language.holdout import Holdout
-from selftaught.language.ledger import SurveyedTopic
+from selftaught.language.store.ledger import SurveyedTopic
 
 log = logging.getLogger(__name__)
 

@@ -14,16 +14,16 @@ from selftaught.datamodules.experience import CHECKPOINT_KEY, Experience
 from selftaught.errors import UserError, listed, require_at_least
 from selftaught.files.aside import set_aside
 from selftaught.files.storage import write_atomically
-from selftaught.language import contents
 from selftaught.language.batches import Reader
 from selftaught.language.clusters import Clusters, clusters_of
 from selftaught.language.corpus import Corpus, varied
 from selftaught.language.documents import USUAL_FIELDS, Fields
 from selftaught.language.holdout import Holdout
-from selftaught.language.ledger import Arrangement, SurveyedTopic
 from selftaught.language.library import find_library
+from selftaught.language.reading.token_arrays import character_tokenizer, tokenizer_beside
+from selftaught.language.store import contents
+from selftaught.language.store.ledger import Arrangement, SurveyedTopic
 from selftaught.language.streams import Streams
-from selftaught.language.token_arrays import character_tokenizer, tokenizer_beside
 from selftaught.language.tokenizer import (
     Tokenizer,
     load_tokenizer,

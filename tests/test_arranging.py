@@ -14,10 +14,11 @@ from support import assert_same_run
 from test_corpus import CHARACTERS, HOLDOUT, documents_of, numbered, tokens_of, write
 
 from selftaught import UserError
-from selftaught.language import documents, ledger, survey
+from selftaught.language import documents, survey
 from selftaught.language.corpus import Corpus, whole
 from selftaught.language.documents import Fields
 from selftaught.language.holdout import Holdout
+from selftaught.language.store import ledger
 
 pytestmark = pytest.mark.quick
 BY_SOURCE = Fields(topic="meta.source")

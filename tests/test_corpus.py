@@ -17,9 +17,9 @@ from selftaught.language import survey
 from selftaught.language.batches import IGNORED, HeldOutBatches
 from selftaught.language.corpus import Corpus
 from selftaught.language.holdout import Holdout
+from selftaught.language.store.workshop import Workshop
 from selftaught.language.token_cache import TokenCache
 from selftaught.language.tokenizer_training import train_bpe, train_characters
-from selftaught.language.workshop import Workshop
 
 pytestmark = pytest.mark.quick
 HOLDOUT = Holdout(0.1, 0.1)

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from selftaught import UserError
 from selftaught.language import documents
 from selftaught.language.documents import Fields
-from selftaught.language.fields import reach
+from selftaught.language.reading.fields import reach
 
 pytestmark = pytest.mark.quick
 PACKERS = {

@@ -17,9 +17,10 @@ from test_corpus import HOLDOUT, numbered, tokenised, write  # noqa: F401
 from selftaught import UserError
 from selftaught.datamodules import texts
 from selftaught.files import parts
-from selftaught.language import entries, survey, workshop
+from selftaught.language import survey
 from selftaught.language.corpus import Corpus
 from selftaught.language.documents import Fields
+from selftaught.language.store import entries, workshop
 
 quick = pytest.mark.quick
 

@@ -14,7 +14,7 @@ from test_corpus import CHARACTERS, HOLDOUT, tokens_of
 from selftaught import UserError
 from selftaught.language.corpus import Corpus, whole
 from selftaught.language.documents import Fields
-from selftaught.language.token_arrays import NotTokensError, character_tokenizer, inspected
+from selftaught.language.reading.token_arrays import NotTokensError, character_tokenizer, inspected
 
 pytestmark = pytest.mark.quick
 IDS = np.random.default_rng(0).integers(257, size=200_000)

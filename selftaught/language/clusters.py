@@ -12,7 +12,7 @@ import numpy as np
 from selftaught.errors import UserError
 from selftaught.files.storage import write_atomically
 from selftaught.language.corpus import Corpus
-from selftaught.language.entries import digest
+from selftaught.language.store.entries import digest
 
 CLUSTER_LIMIT = 1000
 _SAMPLE_BYTES, _OPENING, _TERMS = 2**23, 2000, 4096

@@ -17,21 +17,21 @@ from typing import Any, NamedTuple
 from selftaught.errors import UserError
 from selftaught.files import parts
 from selftaught.files.storage import cache_root, write_atomically
-from selftaught.language import training_text
 from selftaught.language.documents import USUAL_FIELDS, Fields
-from selftaught.language.entries import digest
-from selftaught.language.file_order import FILE_ORDER, as_filed
 from selftaught.language.holdout import Holdout
-from selftaught.language.ledger import Arrangement, Labeller, Ledger, Source, SurveyedTopic
 from selftaught.language.library import find_library
-from selftaught.language.packing import Packed, pack, packed
+from selftaught.language.reading.token_arrays import TokenArray, misfits
+from selftaught.language.store import training_text
+from selftaught.language.store.entries import digest
+from selftaught.language.store.file_order import FILE_ORDER, as_filed
+from selftaught.language.store.ledger import Arrangement, Labeller, Ledger, Source, SurveyedTopic
+from selftaught.language.store.packing import Packed, pack, packed
+from selftaught.language.store.workshop import Workshop
 from selftaught.language.streams import Stream, Streams
 from selftaught.language.survey import SPLITS
-from selftaught.language.token_arrays import TokenArray, misfits
 from selftaught.language.token_cache import TokenCache
 from selftaught.language.tokenizer import Tokenizer, losses, saved_tokenizer
 from selftaught.language.tokenizer_training import TRAINERS
-from selftaught.language.workshop import Workshop
 
 TOKENIZER_SAMPLE_BYTES = 2**24
 _CHECKED_BYTES = 2**18

@@ -16,10 +16,10 @@ from selftaught.files.compressed import is_stored_plain, open_bytes, plain_name
 from selftaught.files.delimited import read_table
 from selftaught.files.records import Broken, Record, read_records
 from selftaught.files.text import BinaryFileError, Notice, is_damaged, open_text
-from selftaught.language import legacy
-from selftaught.language.fields import USUAL, USUAL_FIELDS, Fields
-from selftaught.language.names import format_of, is_source, suffix_of
-from selftaught.language.reading import NoTextError, OnlyMetadataError, Reading, Skip, columns_for
+from selftaught.language.reading import legacy
+from selftaught.language.reading.fields import USUAL, USUAL_FIELDS, Fields
+from selftaught.language.reading.names import format_of, is_source, suffix_of
+from selftaught.language.reading.records import NoTextError, OnlyMetadataError, Reading, Skip, columns_for
 
 __all__ = ["USUAL_FIELDS", "Fields", "Piece", "Report", "file_format", "holds_records", "read_pieces"]
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from selftaught.errors import UserError, require_fraction
-from selftaught.language.ledger import Documents, SurveyedTopic
+from selftaught.language.store.ledger import Documents, SurveyedTopic
 
 _ENOUGH_BYTES = 4096
 """A held-out part is grown towards this size, where a tenth of the topic allows."""

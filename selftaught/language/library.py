@@ -11,12 +11,12 @@ from typing import Any
 from selftaught.errors import UserError, explained, listed
 from selftaught.files.functions import near_file
 from selftaught.files.records import read_json
-from selftaught.language import legacy, sources
-from selftaught.language.cards import Selection, select
 from selftaught.language.documents import USUAL_FIELDS, Fields, holds_records
-from selftaught.language.layout import Layout
-from selftaught.language.names import clean, format_of, stem_of, suffix_of
-from selftaught.language.token_arrays import resembles_ids
+from selftaught.language.reading import legacy, sources
+from selftaught.language.reading.cards import Selection, select
+from selftaught.language.reading.layout import Layout
+from selftaught.language.reading.names import clean, format_of, stem_of, suffix_of
+from selftaught.language.reading.token_arrays import resembles_ids
 from selftaught.sampling.base import MAX_LEVEL
 
 STANDARD_LIBRARY = "python-stdlib"

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from selftaught.language.holdout import Holdout
-from selftaught.language.ledger import SurveyedTopic, places_in_documents
+from selftaught.language.store.ledger import SurveyedTopic, places_in_documents
 
 SKETCH_DOCUMENTS = 16_384
 EMPTY = np.empty((0, 2), np.int64)

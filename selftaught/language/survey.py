@@ -19,9 +19,9 @@ from selftaught.errors import UserError, explained
 from selftaught.files.records import Broken
 from selftaught.files.text import BinaryFileError
 from selftaught.language.documents import Fields, Piece, file_format, read_pieces
-from selftaught.language.entries import digest, new_entry, summary_of
 from selftaught.language.library import TOPIC_LIMIT
-from selftaught.language.token_arrays import NotTokensError, TokenArray, inspected
+from selftaught.language.reading.token_arrays import NotTokensError, TokenArray, inspected
+from selftaught.language.store.entries import digest, new_entry, summary_of
 
 SHARD_CHARACTERS, SHARD_PIECES = 2**21, 2**15
 NAMED_LINES = 1000

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from selftaught.files.storage import replacing
-from selftaught.language.entries import mapped
+from selftaught.language.store.entries import mapped
 from selftaught.language.survey import Shard
 from selftaught.language.tokenizer import Tokenizer
 from selftaught.machine import hardware

@@ -11,8 +11,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from selftaught.language.entries import digest, mapped, new_entry, summary_of
-from selftaught.language.names import clean
+from selftaught.language.reading.names import clean
+from selftaught.language.store.entries import digest, mapped, new_entry, summary_of
 from selftaught.language.survey import SPLITS, Shard, Survey, require_few_topics
 
 CHUNK_ROWS = 2**16

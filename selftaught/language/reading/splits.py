@@ -7,7 +7,7 @@ counterpart beside it, because a corpus may hold source code, or a topic that is
 import re
 from collections.abc import Collection, Mapping
 
-from selftaught.language.names import SPLIT_WORDS, Name, is_page, suffix_of, without_split
+from selftaught.language.reading.names import SPLIT_WORDS, Name, is_page, suffix_of, without_split
 
 _PLAIN_WORDS = ("train", "validation", "valid", "val", "test", "holdout", "heldout")
 """The others are also what a topic might be called."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 
-from selftaught.language.names import format_of, is_page, is_source, suffix_of
+from selftaught.language.reading.names import format_of, is_page, is_source, suffix_of
 
 SCRIPTS = 2
 """A data set may come with so many source files. A folder with more is a source tree."""

@@ -13,7 +13,7 @@ import tokenizers
 
 from selftaught.errors import UserError, explained
 from selftaught.files.text import Notice
-from selftaught.language.entries import mapped
+from selftaught.language.store.entries import mapped
 from selftaught.language.tokenizer import JsonTokenizer, Tokenizer
 
 _CHARACTERS_FILE = "meta.pkl"

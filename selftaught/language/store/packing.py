@@ -9,9 +9,9 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from selftaught.language.entries import mapped, new_entry, summary_of
 from selftaught.language.holdout import Holdout
-from selftaught.language.ledger import Ledger, SurveyedTopic
+from selftaught.language.store.entries import mapped, new_entry, summary_of
+from selftaught.language.store.ledger import Ledger, SurveyedTopic
 from selftaught.language.streams import Stream, Streams
 from selftaught.language.survey import SPLITS
 from selftaught.language.token_cache import TokenCache

@@ -1,4 +1,4 @@
-"""A corpus as the runs of `legacy.py` see it: in the order of its files, and with fingerprints that depend on it."""
+"""A corpus as runs under the legacy rules see it: in the order of its files, with fingerprints that depend on it."""
 
 import hashlib
 import math
@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from selftaught.language.documents import Piece
-from selftaught.language.entries import digest, new_entry, summary_of
 from selftaught.language.holdout import Holdout
-from selftaught.language.ledger import Arrangement, Documents, Ledger, SurveyedTopic, places_in_documents
+from selftaught.language.store.entries import digest, new_entry, summary_of
+from selftaught.language.store.ledger import Arrangement, Documents, Ledger, SurveyedTopic, places_in_documents
 from selftaught.language.survey import Survey, group_shards
 
 FILE_ORDER = Arrangement(splits=False, by_hash=False)

@@ -11,9 +11,9 @@ import yaml
 
 from selftaught.errors import UserError, did_you_mean, explained, listed
 from selftaught.files.text import read_text
-from selftaught.language.companions import is_paper
-from selftaught.language.layout import Parts
-from selftaught.language.names import SPLIT_WORDS, without_split
+from selftaught.language.reading.companions import is_paper
+from selftaught.language.reading.layout import Parts
+from selftaught.language.reading.names import SPLIT_WORDS, without_split
 
 CARD = "README.md"
 _FRONT_MATTER = re.compile(r"\s*---\n(.*?)\n---", re.DOTALL)

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from selftaught.errors import listed
-from selftaught.language.entries import mapped
 from selftaught.language.holdout import Holdout
-from selftaught.language.ledger import Ledger, SurveyedTopic
+from selftaught.language.store.entries import mapped
+from selftaught.language.store.ledger import Ledger, SurveyedTopic
 from selftaught.language.survey import SPLITS
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from selftaught.language.fields import leaves
+from selftaught.language.reading.fields import leaves
 
 
 def _words(text: str) -> frozenset[str]:

@@ -14,11 +14,11 @@ from typing import Any
 from selftaught.errors import UserError, listed
 from selftaught.files.compressed import plain_name
 from selftaught.files.storage import cache_root, replacing, writing
-from selftaught.language.cards import CARD, Selection, select
-from selftaught.language.companions import is_paper
-from selftaught.language.entries import sweep
-from selftaught.language.layout import Parts
-from selftaught.language.names import format_of, is_source
+from selftaught.language.reading.cards import CARD, Selection, select
+from selftaught.language.reading.companions import is_paper
+from selftaught.language.reading.layout import Parts
+from selftaught.language.reading.names import format_of, is_source
+from selftaught.language.store.entries import sweep
 
 HUB_NAME = re.compile(
     r"(?P<scheme>hf://datasets/)?(?P<repo>\w[-\w.]*/[-\w.]+)(@(?P<revision>[^:]+))?(:(?P<choice>.+))?"

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from selftaught.errors import listed
 from selftaught.language.corpus import Corpus
-from selftaught.language.ledger import SurveyedTopic
-from selftaught.language.packing import Packed
+from selftaught.language.store.ledger import SurveyedTopic
+from selftaught.language.store.packing import Packed
 from selftaught.language.streams import Streams
 from selftaught.language.survey import SPLITS
 from selftaught.language.tokenizer import Tokenizer

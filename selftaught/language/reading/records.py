@@ -7,9 +7,9 @@ from typing import Any
 
 from selftaught.errors import UserError, did_you_mean, listed
 from selftaught.files.text import Notice
-from selftaught.language.fields import ABSENT, BODIES, USUAL, Fields, names_in, reach, usual_text, words_of
-from selftaught.language.guessing import guess, holds_text
-from selftaught.language.names import SPLIT_WORDS, clean
+from selftaught.language.reading.fields import ABSENT, BODIES, USUAL, Fields, names_in, reach, usual_text, words_of
+from selftaught.language.reading.guessing import guess, holds_text
+from selftaught.language.reading.names import SPLIT_WORDS, clean
 
 TOPIC_CHARACTERS = 200
 _FIELDS_LISTED = 40

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from selftaught.errors import listed
-from selftaught.language import companions
-from selftaught.language.names import (
+from selftaught.language.reading import companions
+from selftaught.language.reading.names import (
     SPLIT_WORDS,
     Name,
     clean,
@@ -22,7 +22,7 @@ from selftaught.language.names import (
     without_shards,
     without_split,
 )
-from selftaught.language.splits import find_splits
+from selftaught.language.reading.splits import find_splits
 
 Parts = tuple[str, ...]
 Tree = dict[str, "Tree | Path"]
