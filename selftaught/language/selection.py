@@ -55,9 +55,9 @@ class Selection:
         # The share of the run that a sampled row, with those that it stands for, can fill.
         room = np.minimum(sizes / counts / wanted, _CHOOSIEST / min(read, _CHOOSIEST * counts.sum()))[owners]
         taken = self._fit(target, counts, room / min(1.0, room.sum()))
-        self.shares: np.ndarray = np.bincount(owners, taken * room, len(sizes))
+        filled = np.bincount(owners, taken * room, len(sizes))
+        self.shares: np.ndarray = filled / filled.sum()
         """Each topic's share of the run."""
-        self.shares /= self.shares.sum()
         self.rates: np.ndarray = (np.bincount(owners, taken, len(sizes)) / counts).clip(min=1 / _CHOOSIEST)
         """The share of each topic's rows that is trained on."""
         self._blocks: dict[int, tuple[int, int, np.ndarray]] = {}
