@@ -155,6 +155,7 @@ def test_a_split_is_kept_whole_and_a_missing_one_is_cut_from_train():
     found = [documents_of(stream) for stream in corpus.streams(CHARACTERS)[0]]
     assert (sorted(found[0] + found[1]), sorted(found[2])) == (sorted(train), sorted(test))
     assert 10 < len(found[1]) < 40
+    assert "all its splits are taken together" in whole("hub", CHARACTERS, Fields()).corpus.notes[0]
     assert "ñ" not in corpus.trained_tokenizer("characters", 300).pieces
 
 

@@ -194,8 +194,15 @@ def test_a_misspelt_field_lists_those_seen(form, fields, meant):
         Read(f"a.{form}", [{"url": "u", "raw_content": PROSE, "meta": {"set_name": "s"}}] * 2, **fields)
 
 
+def test_a_partition_is_a_topic_field():
+    table = pyarrow.table({"text": [PROSE], "source": ["Wikipedia (en)"]})
+    pyarrow.parquet.write_to_dataset(table, "set", partition_cols=["source"])
+    (path,) = Path("set").glob("*/*")
+    assert [each.topic for each in documents.read_pieces(path, fields=Fields(topic="source"))] == ["Wikipedia (en)"]
+
+
 def test_a_field_may_come_late_but_is_not_sought_for_ever(monkeypatch):
-    rows = [{"other": "x"}] * 300 + [{"body": PROSE}]
+    rows = [{"other": MORE}] * 300 + [{"body": PROSE}]
     assert Read("a.jsonl", rows, text="body").texts == [PROSE]
     monkeypatch.setattr(documents, "SEARCHED_RECORDS", 250)
     with pytest.raises(UserError, match="text_field is 'body'"):
@@ -263,6 +270,7 @@ def test_a_file_without_any_text_is_left_out(form, record):
     read = Read(f"a.{form}", [record] * 2)
     assert read.texts == []
     assert f"skipped, no field holds text. Its records have {', '.join(record)}." in read.notes
+    assert "skipped, text_field is 'body'" in Read(f"a.{form}", [record] * 2, text="body").notes
 
 
 def test_a_list_of_names_beside_the_records_is_left_out():

@@ -28,6 +28,7 @@ LAYOUTS = {
         assets/logo.svg -, data/c/train-00000-of-00001.parquet c, data/go/train-00000-of-00001.parquet go""",
     "hub, with the user's own": "README.md -, data/train-00000-of-00001.parquet data, books/a.txt books, b.jsonl b",
     "holdout": "train.jsonl set train, holdout.jsonl set test",
+    "joined words": "trainset.csv set train, testset.csv set test, wikiTrain.csv wiki train, wikiTest.csv wiki test",
     "dolma": "books-0000.json.gz books, books-0001.json.gz books, wiki-0000.json.gz wiki",
     "pages about testing": "docs/train.md docs, docs/test.md docs, docs/val.md docs, docs/index.md docs",
     "build files": """requirements.txt requirements, requirements-test.txt requirements-test, Dockerfile Dockerfile,
@@ -158,6 +159,16 @@ def test_a_local_copy_need_not_hold_what_its_card_names():
     Path("set/raw/en-a.jsonl").rename("set/converted.csv")
     assert fates(library := find_library("set")) == {"converted.csv": ["converted"]}
     assert "names none of the files" in library.notes[0]
+
+
+def test_each_data_set_in_a_folder_follows_its_own_card():
+    make(["web/raw/en-a.jsonl", "web/held/en.jsonl", "web/other.jsonl", "books/a.txt"])
+    Path("set/web/README.md").write_text(CARD % "")
+    expected = {"books/a.txt": ["books"], "web/raw/en-a.jsonl": ["web", "train"]}
+    assert fates(library := find_library("set")) == expected | {"web/held/en.jsonl": ["web", "validation"]}
+    assert "other.jsonl: skipped" in "".join(library.notes)
+    Path("set/web/README.md").write_text(CARD % "- {config_name: all, data_files: raw/*}\n")
+    assert "its card is not applied" in find_library("set").notes[0]
 
 
 def test_a_pattern_names_some_files():

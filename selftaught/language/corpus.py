@@ -20,6 +20,7 @@ from selftaught.files.storage import cache_root, write_atomically
 from selftaught.language.documents import USUAL_FIELDS, Fields
 from selftaught.language.holdout import Holdout
 from selftaught.language.library import find_library
+from selftaught.language.reading.layout import SPLITS_KEPT
 from selftaught.language.reading.token_arrays import TokenArray, misfits
 from selftaught.language.store import training_text
 from selftaught.language.store.entries import digest
@@ -37,7 +38,7 @@ TOKENIZER_SAMPLE_BYTES = 2**24
 _CHECKED_BYTES = 2**18
 _ALIKE = 5
 _OF_A_LINE = re.compile(r", (line|row) \d+: skipped")
-_CACHE_FOLDER = "text-4"  # a change to what is read from a file, or to an entry's layout, needs a new number
+_CACHE_FOLDER = "text-5"  # a change to what is read from a file, or to an entry's layout, needs a new number
 
 log = logging.getLogger(__name__)
 
@@ -193,5 +194,5 @@ def whole(path: str | Path, tokenizer: Tokenizer, fields: Fields) -> Whole:
     with parts.taking(parts.WHOLE):
         corpus = Corpus(path, Holdout(0, 0), fields=fields).arranged(Arrangement(pooled=True, splits=False))
         (streams,), _, notes = corpus.packed(tokenizer)
-    corpus.notes += notes
+    corpus.notes = [note.replace(SPLITS_KEPT, "all its splits are taken together") for note in corpus.notes] + notes
     return Whole(corpus, streams.train, corpus.topics[0].splits[0].digest)

@@ -18,6 +18,7 @@ from selftaught.files.records import Broken, Record, read_records
 from selftaught.files.text import BinaryFileError, Notice, is_damaged, open_text
 from selftaught.language.reading import legacy
 from selftaught.language.reading.fields import USUAL, USUAL_FIELDS, Fields
+from selftaught.language.reading.guessing import holds_text
 from selftaught.language.reading.names import format_of, is_source, suffix_of
 from selftaught.language.reading.records import NoTextError, OnlyMetadataError, Reading, Skip, columns_for
 
@@ -93,7 +94,8 @@ def read_pieces(
             is_data = suffix_of(path.name) not in (".json", ".csv", ".tsv") and file_format(path) != "text"
             if is_data and not isinstance(error, OnlyMetadataError):
                 raise UserError(f"{path}: {error}") from None
-            notice(f"{path}: skipped, {error}")
+            advice = " If it has no header, add one, or name it .txt to read it whole." * (form == "csv")
+            notice(f"{path}: skipped, {error}{advice}")
 
 
 def _checked_format(path: Path, notice: Notice, fields: Fields) -> str | None:
@@ -182,7 +184,9 @@ def _record_pieces(path: Path, form: str, report: Report, notice: Notice, fields
         else:
             yield from (piece._replace(topic=topic, split=split) for piece in _pieces(_blocks(text)))
     if reading.unseen and seen:
-        fault = reading.misspelt(_sample(_records(path, form, lambda note: None, fields))[1])
+        fault = reading.misspelt(sample := _sample(_records(path, form, lambda note: None, fields))[1])
+        if reading.named and reading.unseen.keys() >= set(reading.named) and not holds_text(sample):
+            raise OnlyMetadataError(fault)
         is_table = seen > 1 and any(isinstance(each, dict) for each in sample)
         raise UserError(f"{path}: {fault}") if is_table or suffix_of(path.name) != ".json" else NoTextError(fault)
     if blank:

@@ -13,7 +13,7 @@ from selftaught.files.functions import near_file
 from selftaught.files.records import read_json
 from selftaught.language.documents import USUAL_FIELDS, Fields, holds_records
 from selftaught.language.reading import legacy, sources
-from selftaught.language.reading.cards import Selection, select
+from selftaught.language.reading.cards import Selection, select, with_inner_cards
 from selftaught.language.reading.layout import Layout
 from selftaught.language.reading.names import clean, format_of, stem_of, suffix_of
 from selftaught.language.reading.token_arrays import resembles_ids
@@ -128,6 +128,7 @@ def _folder_library(root: Path, choice: str | None) -> Library:
     start = len(os.path.join(root, ""))
     names = [str(path)[start:] for files in children.values() for path in files]
     selection = select(root, names, choice, str(root), or_all=True)
+    selection = selection if selection.note else with_inner_cards(root, selection, notes)
     library = _arranged(
         root, selection._replace(note=selection.note and f"{root}: {selection.note}"), root.resolve().name
     )

@@ -71,6 +71,24 @@ def select(root: Path, names: list[str], choice: str | None, title: str, or_all:
     )
 
 
+def with_inner_cards(root: Path, selection: Selection, notes: list[str]) -> Selection:
+    """In a folder of data sets, each one's own card names its files and splits."""
+    files, others = dict(selection.files), list(selection.others)
+    for folder in [place[0] for place in files if place[1:] == (CARD,)]:
+        names = ["/".join(place[1:]) for place in files if place[0] == folder]
+        try:
+            inner = select(root / folder, names, None, str(root / folder), or_all=True)
+        except UserError as error:
+            notes.append(f"{root / folder}: its card is not applied, so all its files are read. {error}")
+            continue
+        if inner.note:
+            notes.append(f"{root / folder}: {inner.note}")
+            files = {place: name for place, name in files.items() if place[0] != folder}
+            files |= {(folder, *place): f"{folder}/{name}" for place, name in inner.files.items()}
+            others += [f"{folder}/{name}" for name in inner.others]
+    return selection._replace(files=files, others=others)
+
+
 def _shared_folders(files: Iterable[str]) -> int:
     return len(Path(os.path.commonpath([os.path.dirname(file) for file in files])).parts)
 

@@ -26,6 +26,7 @@ from selftaught.language.reading.splits import find_splits
 
 Parts = tuple[str, ...]
 Tree = dict[str, "Tree | Path"]
+SPLITS_KEPT = "its own splits are kept"
 _NO_TOKENS = "not taken for token ids; if it holds some, give it a folder of its own and a name that is not a model's"
 
 
@@ -79,8 +80,8 @@ class Layout:
         found = {} if split else self._splits(tree, stems, shards, sources, where)
         if where and not found and sum(sources.values()) > companions.SCRIPTS:
             return self._source_tree(tree, split)
-        if shards and not where:
-            self.notes.append(f"{self.root}: numbered shards are read as one topic: {listed(shards, 3)}")
+        if len(merged := [name for name in shards if name not in found]) > 1 and not where:
+            self.notes.append(f"{self.root}: numbered shards are read as one topic: {listed(merged, 3)}")
         labels = _distinct(tree, stems) | shards | {name: each.stem for name, each in found.items()}
         placed: dict[str, list[_Placed]] = {}
         for name, entry in entries.items():
@@ -157,7 +158,7 @@ class Layout:
             for split in ("train", "validation", "test")
             if (names := [each.path.name for each in placed if each.split == split])
         ]
-        self.notes.append(f"{self.root}: its own splits are kept: {'; '.join(parts)}")
+        self.notes.append(f"{self.root}: {SPLITS_KEPT}: {'; '.join(parts)}")
         if strays and len(marked) > 1:
             self.notes.append(
                 f"{listed([str(each.path) for each in strays], 3)}: never trained on, but named after no topic. To be "

@@ -27,7 +27,8 @@ _SOURCE = re.compile(
     r"\.(py[iwx]?|ipynb|[ch](c|h|pp|xx)?|cuh?|[cm]?[jt]sx?|go|rs|java|kt|scala|swift|rb|php|lua|jl|r|hs|zig|dart|"
     r"(ba|z)?sh|bat|ps1|sbatch|slurm|sql|s?css|vue|ya?ml|toml|ini|cfg|cmake|gradle)"
 )
-_SPLIT = re.compile(rf"(?<![^-._ =\d])({'|'.join(SPLIT_WORDS)})(?![^-._ \d])", re.IGNORECASE)
+_WORD_START = r"(?:(?<![^-._ =\d])|(?-i:(?<=[a-z])(?=[A-Z])))"
+_SPLIT = re.compile(rf"{_WORD_START}({'|'.join(SPLIT_WORDS)})(?:set|data)?(?![^-._ \d])", re.IGNORECASE)
 _CODEC = re.compile(r"\.(snappy|gz|gzip|zstd|lz4)$")
 _COUNTED = re.compile(r"\d+[-_]of[-_]\d+(-[0-9a-f]{16})?")
 _SHARD = re.compile(
@@ -116,5 +117,5 @@ def without_shards(stems: Collection[str], folders: bool = False) -> dict[str, s
     counts = Counter(found.values())
     found = {stem: rest for stem, rest in found.items() if counts[rest] > 1 or is_counted(stem)}
     # Beside `books-0000` and `books-0001`, `wiki-0000` is a topic's only shard.
-    lone = ((rest, *numbers.items()) for rest, numbers in families.items() if found and len(numbers) == 1)
-    return found | {stem: rest for rest, (stem, number) in lone if rest and number.startswith("000")}
+    numbered = ((stem, number, rest) for rest, numbers in families.items() for stem, number in numbers.items())
+    return found | {stem: rest for stem, number, rest in numbered if found and rest and number.startswith("000")}

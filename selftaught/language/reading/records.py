@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from selftaught.errors import UserError, did_you_mean, listed
 from selftaught.files.text import Notice
@@ -57,6 +58,12 @@ class Reading:
         self._said: set[tuple[str, ...]] = set()
         settings = dict.fromkeys(self.named, "text_field") | ({fields.topic: "topic_field"} if fields.topic else {})
         self.unseen = {name: setting for name, setting in settings.items() if not _has(sample, name)}
+        # Spark and pandas keep a partition's column in the folder's name alone.
+        partitions = dict(part.split("=", 1) for part in path.parent.parts if "=" in part)
+        self._partition = None
+        if fields.topic in self.unseen and fields.topic in partitions:
+            self._partition = unquote(partitions[fields.topic])
+            del self.unseen[fields.topic]
         if fields.optional:
             self.named = [] if self.unseen.keys() & self.named else self.named
             self.topic_field, self.unseen = None, {}
@@ -129,7 +136,7 @@ class Reading:
     def topic(self, record: Any) -> str | None:
         if self.topic_field is None:
             return None
-        value = reach(record, self.topic_field)
+        value = self._partition or reach(record, self.topic_field)
         if isinstance(value, list) and len(value) < 2:
             value = value[0] if value else None
         if isinstance(value, float):  # pandas makes floats of a column of whole numbers that has gaps

@@ -11,7 +11,7 @@ from selftaught.language.reading.names import SPLIT_WORDS, Name, is_page, suffix
 
 _PLAIN_WORDS = ("train", "validation", "valid", "val", "test", "holdout", "heldout")
 """The others are also what a topic might be called."""
-_BUILD_FILES = re.compile(r"(.*[-_.])?(requirements|constraints|dockerfile|makefile|tsconfig)([-_.].*)?", re.IGNORECASE)
+_BUILD_FILES = re.compile(r".*(requirements|constraints).*\.(txt|in)|(Dockerfile|Makefile|tsconfig)\b.*")
 
 
 def find_splits(stems: Mapping[str, str], shards: Collection[str], declared: bool = False) -> dict[str, Name]:
