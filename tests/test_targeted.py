@@ -170,6 +170,14 @@ def test_other_corpora_are_scored_whole_from_step_0_and_change_nothing_else(cli,
 
 
 @quick
+@pytest.mark.parametrize("corpus", ["library/[cp]*.jsonl", "library:prose*"])
+def test_a_pattern_is_found_again_from_another_folder(cli, fit, corpus, monkeypatch):
+    cli(*fit, "--data.corpus", corpus, "--data.total_steps", 1, "--run_dir", "run")
+    monkeypatch.chdir("run")
+    assert "test/loss/prose" in cli("test", "--run_dir", ".").out
+
+
+@quick
 def test_clusters_find_the_kinds_of_text_and_a_run_keeps_its_own(cli, fit, library, target, monkeypatch):
     texts = [json.loads(line)["text"] for path in sorted(library.iterdir()) for line in path.read_text().splitlines()]
     write_records("pile.jsonl", random.Random(0).sample(texts, len(texts)))

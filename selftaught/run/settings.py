@@ -1,6 +1,7 @@
 """A run's settings, which its checkpoints and its `config.yaml` hold, and those that may differ when it resumes."""
 
 import copy
+import glob
 import inspect
 import logging
 import os
@@ -50,8 +51,14 @@ def make_paths_absolute(section: Layer, keys: tuple[str, ...]) -> None:
 
 
 def _absolute(value: Any) -> Any:
-    exists = isinstance(value, str) and os.path.exists(path := os.path.expanduser(value))
-    return os.path.abspath(path) if exists else value
+    """A corpus may also be a pattern, or a folder with a choice of its files after a colon."""
+    if not isinstance(value, str):
+        return value
+    path = os.path.expanduser(value)
+    if os.path.exists(path) or next(glob.iglob(path, recursive=True), None):
+        return os.path.abspath(path)
+    folder, _, choice = path.rpartition(":")
+    return f"{os.path.abspath(folder)}:{choice}" if os.path.isdir(folder) else value
 
 
 def parts_of(trainer: Trainer) -> dict[str, Any]:
