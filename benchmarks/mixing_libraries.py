@@ -74,7 +74,7 @@ def _unpacked(package: str, work: Path) -> Path:
     return folder
 
 
-def _documents(source: Source, work: Path) -> tuple[list[str], list[str]]:
+def _drawn(source: Source, work: Path) -> tuple[list[str], list[str]]:
     """Those of the topic, and a few others."""
     documents = []
     for path in sorted(_unpacked(source.package, work).glob(source.pattern)):
@@ -88,8 +88,12 @@ def _documents(source: Source, work: Path) -> tuple[list[str], list[str]]:
     return chosen, rng.sample(others, min(len(others), UNSEEN_DOCUMENTS))
 
 
+def _documents(source: Source, work: Path) -> list[str]:
+    return _drawn(source, work)[0]
+
+
 def build(name: str, work: Path) -> None:
-    drawn = {topic: _documents(source, work) for topic, source in SOURCES[name].items()}
+    drawn = {topic: _drawn(source, work) for topic, source in SOURCES[name].items()}
     topics = {topic: chosen for topic, (chosen, _) in drawn.items()}
     real, old, new = list(topics)[:-1], OLD[name], NEW[name]
     rng, alphabet = random.Random(name), string.ascii_letters + string.digits + string.punctuation + " "
