@@ -65,7 +65,7 @@ OLD = {"report": ("english", "spanish"), "tune": ("german", "italian")}
 NEW = {"report": ("cpp", "lisp"), "tune": ("tcl", "c_headers")}
 
 
-def _unpacked(package: str, work: Path) -> Path:
+def unpacked(package: str, work: Path) -> Path:
     folder = work / "packages" / package
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -77,7 +77,7 @@ def _unpacked(package: str, work: Path) -> Path:
 def _drawn(source: Source, work: Path) -> tuple[list[str], list[str]]:
     """Those of the topic, and a few others."""
     documents = []
-    for path in sorted(_unpacked(source.package, work).glob(source.pattern)):
+    for path in sorted(unpacked(source.package, work).glob(source.pattern)):
         raw = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         text = raw.decode(errors="ignore")
         documents += [text[start : start + DOCUMENT_CHARACTERS] for start in range(0, len(text), DOCUMENT_CHARACTERS)]
@@ -88,7 +88,7 @@ def _drawn(source: Source, work: Path) -> tuple[list[str], list[str]]:
     return chosen, rng.sample(others, min(len(others), UNSEEN_DOCUMENTS))
 
 
-def _documents(source: Source, work: Path) -> list[str]:
+def documents_of(source: Source, work: Path) -> list[str]:
     return _drawn(source, work)[0]
 
 

@@ -1,9 +1,10 @@
-"""Makes a library of eight topics, the same documents without topics, and three targets from other sources.
+"""Makes a library of eight topics, the same documents without topics, a twentieth of it, and three targets.
 
     python benchmarks/target_libraries.py runs/targets
 
-Each target is a sample of 20 KB, and 100 KB from other files of its source to score on. There is one set to tune on
-and one to report on, which share no source. They are cut from Debian packages, as in mixing_libraries.py.
+Each target has a source of its own. It is a sample of 20 KB, and up to 100 KB from the rest of its source to score on.
+There is one set to tune on and one to report on, which share no source. They are cut from Debian packages, as in
+mixing_libraries.py.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import json
 import random
 from pathlib import Path
 
-from mixing_libraries import DOCUMENT_CHARACTERS, Source, _documents, _unpacked
+from mixing_libraries import DOCUMENT_CHARACTERS, Source, documents_of, unpacked
 
 from selftaught.language.corpus import Corpus
 from selftaught.language.holdout import Holdout
@@ -61,7 +62,7 @@ def _write(path: Path, documents: list[str]) -> None:
 
 def _target(package: str, pattern: str, work: Path) -> tuple[list[str], list[str]]:
     """The sample is drawn from the first quarter of the source, and the scored text from the rest."""
-    raws = ((path, path.read_bytes()) for path in sorted(_unpacked(package, work).glob(pattern)))
+    raws = ((path, path.read_bytes()) for path in sorted(unpacked(package, work).glob(pattern)))
     text = "".join(
         (gzip.decompress(raw) if path.suffix == ".gz" else raw).decode(errors="ignore") for path, raw in raws
     )
@@ -72,9 +73,10 @@ def _target(package: str, pattern: str, work: Path) -> tuple[list[str], list[str
 
 
 def build(name: str, work: Path) -> None:
-    topics = {topic: _documents(source, work) for topic, source in TOPICS[name].items()}
+    topics = {topic: documents_of(source, work) for topic, source in TOPICS[name].items()}
     for topic, documents in topics.items():
         _write(work / "topics" / f"{topic}.jsonl", documents)
+        _write(work / "small" / f"{topic}.jsonl", documents[: len(documents) // 20])
     everything = [text for documents in topics.values() for text in documents]
     _write(work / "pile.jsonl", random.Random(0).sample(everything, len(everything)))
     for target, source in TARGETS[name].items():

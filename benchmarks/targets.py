@@ -13,13 +13,14 @@ import sys
 from pathlib import Path
 
 # The topic to which Targeted gives the most rows.
-NEAREST = {"git_manual": "perl_manual", "ruby": "python", "portuguese": "spanish"}
+NEAREST = {"git_manual": "perl_manual", "ruby": "perl_manual", "portuguese": "spanish"}
 STEPS, AIMED_STEPS, CLUSTERS = 500, 225, 16
 
 
 def variants(work: Path, target: str) -> dict[str, dict]:
     sample, pile = str(work / "samples" / f"{target}.jsonl"), {"corpus": str(work / "pile.jsonl")}
     aimed = {"sampler": "Targeted", "target": sample, "total_steps": AIMED_STEPS}
+    small = {"corpus": str(work / "small")}
     alone = {"sampler": "Uniform", "corpus": sample, "validation_fraction": 0, "test_fraction": 0}
     return {
         "`Uniform`": {"sampler": "Uniform"},
@@ -29,11 +30,12 @@ def variants(work: Path, target: str) -> dict[str, dict]:
             "sampler": "Uniform",
             "corpus": str(work / "topics" / f"{NEAREST[target]}.jsonl"),
         },
-        "The sample alone, briefly": alone | {"total_steps": 40},
-        "The sample alone": alone | {"total_steps": 80},
+        **{f"The sample alone, {steps} steps": alone | {"total_steps": steps} for steps in (20, 40, 80)},
         "No topics: `Uniform`": pile | {"sampler": "Uniform"},
         f"No topics: `Targeted`, {CLUSTERS} clusters": pile | aimed | {"clusters": CLUSTERS},
         "No topics: `Targeted`": pile | aimed,
+        "Six epochs: `Uniform`": small | {"sampler": "Uniform"},
+        "Six epochs: `Targeted`": small | aimed | {"total_steps": STEPS},
     }
 
 

@@ -55,6 +55,12 @@ class OutsideTexts:
             topics = [each.train for each in data.streams.values()]
             self._selection = Selection(self.streams[_TARGET], topics, data.context, rows, sampler.passes)
             self._rows = rows
+            if (epochs := rows * data.context / sum(map(len, topics))) >= sampler.passes and trainer.is_global_zero:
+                log.warning(
+                    "The run reads its corpus %.1f times, so Targeted takes all of it alike. To aim, give it more "
+                    "text, fewer steps or a sampler.passes above that, at the risk of memorising.",
+                    epochs,
+                )
         sampler._shares = self._selection.shares
 
     def window(self, stream: Stream, topic: int, number: int, context: int, seed: int) -> np.ndarray:

@@ -84,6 +84,13 @@ def test_a_small_topic_that_matches_is_read_no_more_often_than_passes(passes):
 
 
 @quick
+def test_a_run_of_more_epochs_than_passes_takes_all_text_alike():
+    selection = Selection(Tokens(drawn(0, 500, 1)), [Tokens(drawn(0, 1600)), Tokens(drawn(10, 4800))], 16, 900, 2)
+    assert selection.shares == pytest.approx([0.25, 0.75])
+    assert selection.rates == pytest.approx([1, 1])
+
+
+@quick
 @settings(max_examples=25)
 @given(
     st.lists(st.integers(2, 900), min_size=1, max_size=4), st.integers(2, 50), st.integers(1, 20), st.integers(1, 5000)

@@ -51,7 +51,7 @@ class Selection:
         read = max(_SAMPLE_ROWS, min(2 * rows, _SAMPLE_TOKENS // context))
         counts = np.ceil(read * np.sqrt(sizes) / np.sqrt(sizes).sum()).astype(np.int64).clip(max=sizes)
         owners = np.repeat(np.arange(len(sizes)), counts)
-        wanted = min(rows, sizes.sum()) / passes
+        wanted = min(rows / passes, sizes.sum())
         # The share of the run that a sampled row, with those that it stands for, can fill.
         room = np.minimum(sizes / counts / wanted, _CHOOSIEST / min(read, _CHOOSIEST * counts.sum()))[owners]
         taken = self._fit(target, counts, room / min(1.0, room.sum()))

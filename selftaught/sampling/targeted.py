@@ -32,7 +32,7 @@ class Targeted(Sampler):
         Mixture(train, target=sample, sampler=Targeted())
 
     Args:
-        passes: How often `Curriculum` may train on the same text, for each time that the run could read all of it.
+        passes: How often `Curriculum` may train on the same text. A run with that many epochs has no choice left.
         floor: The share of rows that is spread evenly over the topics.
         probe_examples: Training examples of each source in a probe of `Mixture`.
         probe_budget: The most that those probes may cost once the first few are done, as a share of training.
