@@ -9,7 +9,6 @@ model:
         width: 64
         layers: 2
         heads: 4
-        kv_heads: 2
         hidden: 160
         # These three help a run of a few hundred steps to learn from the characters just before.
         tie_embeddings: false
@@ -27,7 +26,7 @@ data:
     tokenizer: characters
     context: 64
     batch_size: 24
-    total_steps: 310
+    total_steps: 270
     test_fraction: 0.1
     validation_tokens: 8192
 trainer:
