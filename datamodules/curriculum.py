@@ -15,9 +15,9 @@ from selftaught.datamodules.outside_texts import OutsideTexts
 from selftaught.datamodules.texts import Texts
 from selftaught.errors import UserError, require_at_least
 from selftaught.language.batches import IGNORED, HeldOutBatches, Reader, TextBatch
-from selftaught.language.documents import Fields
 from selftaught.language.holdout import Holdout
 from selftaught.language.library import STANDARD_LIBRARY
+from selftaught.language.reading.fields import Fields
 from selftaught.language.replay import ParetoReplay
 from selftaught.language.replay_base import Replay
 from selftaught.language.reservoir import ReservoirReplay

@@ -17,9 +17,9 @@ from selftaught.files.storage import write_atomically
 from selftaught.language.batches import Reader
 from selftaught.language.clusters import Clusters, clusters_of
 from selftaught.language.corpus import Corpus, varied
-from selftaught.language.documents import USUAL_FIELDS, Fields
 from selftaught.language.holdout import Holdout
 from selftaught.language.library import find_library
+from selftaught.language.reading.fields import USUAL_FIELDS, Fields
 from selftaught.language.reading.token_arrays import character_tokenizer, tokenizer_beside
 from selftaught.language.store import contents
 from selftaught.language.store.ledger import Arrangement, SurveyedTopic

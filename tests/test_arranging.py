@@ -16,8 +16,8 @@ from test_corpus import CHARACTERS, HOLDOUT, documents_of, numbered, tokens_of, 
 from selftaught import UserError
 from selftaught.language import documents, survey
 from selftaught.language.corpus import Corpus, whole
-from selftaught.language.documents import Fields
 from selftaught.language.holdout import Holdout
+from selftaught.language.reading.fields import Fields
 from selftaught.language.store import ledger
 
 pytestmark = pytest.mark.quick

@@ -198,7 +198,7 @@ def test_each_workload_takes_changes_in_mid_rollout(cli, request, name, change):
 def test_what_a_branch_cannot_do_is_refused_and_leaves_no_run(cli, fit, change, message):
     cli(*fit, "--run_dir", "parent", "--trainer.max_steps", 2)
     assert message in cli(*branch("parent", *change), status=2).err
-    assert {path.parts[1] for path in snapshot("child")} <= {".lock", "tokenizer"}
+    assert {path.parts[1] for path in snapshot("child")} <= {".lock", "tokenizer", "topics.txt"}
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "zero2"])

@@ -33,10 +33,12 @@ def test_a_default_run_makes_its_directory_and_prints_no_warning(fit):
     result = spawn_cold(*fit, *TWO_RANKS)
     (run_dir,) = Path("runs").iterdir()
     assert f"selftaught fit --run_dir {run_dir}" in result.err
-    assert [line.split()[0] for line in result.err.splitlines() if "%" not in line][2:] == ["Training", "Finished"]
+    table = ["topic", "code", "prose", "sums", "(all)"]
+    said = [line.split()[0] for line in result.err.splitlines() if "%" not in line]
+    assert said[2:] == [*table, "Training", "Finished"]
     tested = spawn_cold("test", "--run_dir", run_dir)
     assert "test/bits_per_byte" in tested.out
-    assert len(tested.err.splitlines()) == 1
+    assert len(tested.err.splitlines()) == 1 + len(table)
     assert {"config.yaml", "checkpoints", "metrics.csv", "test.json", "tokenizer"} <= set(os.listdir(run_dir))
 
 

@@ -18,9 +18,10 @@ from support import checkpoint_of, same_weights
 from selftaught import RunDirectory, UserError
 from selftaught.datamodules import Curriculum
 from selftaught.language import Decoder
-from selftaught.language.documents import USUAL_FIELDS, Fields, read_pieces
+from selftaught.language.documents import read_pieces
 from selftaught.language.library import find_library
 from selftaught.language.reading import sources
+from selftaught.language.reading.fields import USUAL_FIELDS, Fields
 from selftaught.lightning_modules import LanguageModel
 
 pytestmark = pytest.mark.quick

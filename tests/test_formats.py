@@ -19,8 +19,7 @@ from hypothesis import strategies as st
 
 from selftaught import UserError
 from selftaught.language import documents
-from selftaught.language.documents import Fields
-from selftaught.language.reading.fields import reach
+from selftaught.language.reading.fields import Fields, reach
 
 pytestmark = pytest.mark.quick
 PACKERS = {

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from selftaught import UserError
-from selftaught.language.documents import Fields
 from selftaught.language.library import find_library
+from selftaught.language.reading.fields import Fields
 from selftaught.language.reading.layout import Layout
 
 pytestmark = pytest.mark.quick

@@ -19,7 +19,7 @@ from selftaught.datamodules import texts
 from selftaught.files import parts
 from selftaught.language import survey
 from selftaught.language.corpus import Corpus
-from selftaught.language.documents import Fields
+from selftaught.language.reading.fields import Fields
 from selftaught.language.store import entries, workshop
 
 quick = pytest.mark.quick

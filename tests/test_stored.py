@@ -17,7 +17,7 @@ from test_corpus import CHARACTERS, HOLDOUT, numbered, write
 import selftaught
 from selftaught.datamodules import Curriculum
 from selftaught.language.corpus import Corpus
-from selftaught.language.documents import Fields
+from selftaught.language.reading.fields import Fields
 from selftaught.run.checkpoints import FORMAT_VERSION
 from selftaught.unroll.store import Store
 

@@ -13,7 +13,7 @@ from test_corpus import CHARACTERS, HOLDOUT, tokens_of
 
 from selftaught import UserError
 from selftaught.language.corpus import Corpus, whole
-from selftaught.language.documents import Fields
+from selftaught.language.reading.fields import Fields
 from selftaught.language.reading.token_arrays import NotTokensError, character_tokenizer, inspected
 
 pytestmark = pytest.mark.quick

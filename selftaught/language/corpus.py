@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 from selftaught.errors import UserError
 from selftaught.files import parts
 from selftaught.files.storage import cache_root, write_atomically
-from selftaught.language.documents import USUAL_FIELDS, Fields
 from selftaught.language.holdout import Holdout
 from selftaught.language.library import find_library
+from selftaught.language.reading.fields import USUAL_FIELDS, Fields
 from selftaught.language.reading.layout import SPLITS_KEPT
 from selftaught.language.reading.token_arrays import TokenArray, misfits
 from selftaught.language.store import training_text

@@ -22,8 +22,6 @@ from selftaught.language.reading.guessing import holds_text
 from selftaught.language.reading.names import format_of, is_source, suffix_of
 from selftaught.language.reading.records import NoTextError, OnlyMetadataError, Reading, Skip, columns_for
 
-__all__ = ["USUAL_FIELDS", "Fields", "Piece", "Report", "file_format", "holds_records", "read_pieces"]
-
 PIECE_CHARACTERS = 2**16
 SAMPLE_RECORDS, _SAMPLE_CHARACTERS = 200, 2**22
 SEARCHED_RECORDS = 100_000

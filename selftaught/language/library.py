@@ -11,9 +11,10 @@ from typing import Any
 from selftaught.errors import UserError, explained, listed
 from selftaught.files.functions import near_file
 from selftaught.files.records import read_json
-from selftaught.language.documents import USUAL_FIELDS, Fields, holds_records
+from selftaught.language.documents import holds_records
 from selftaught.language.reading import legacy, sources
 from selftaught.language.reading.cards import Selection, select, with_inner_cards
+from selftaught.language.reading.fields import USUAL_FIELDS, Fields
 from selftaught.language.reading.layout import Layout
 from selftaught.language.reading.names import clean, format_of, stem_of, suffix_of
 from selftaught.language.reading.token_arrays import resembles_ids

@@ -9,7 +9,7 @@ from pathlib import Path
 from selftaught.errors import explained
 from selftaught.files import parts
 from selftaught.files.locks import Lock
-from selftaught.language.documents import Fields
+from selftaught.language.reading.fields import Fields
 from selftaught.language.store.entries import digest
 from selftaught.language.survey import Shard, Survey, cached_survey, require_few_topics, survey
 from selftaught.language.token_cache import TokenCache
