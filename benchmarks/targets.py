@@ -25,6 +25,7 @@ def variants(work: Path, target: str) -> dict[str, dict]:
     return {
         "`Uniform`": {"sampler": "Uniform"},
         "`Targeted`": aimed,
+        "`Targeted`, shorter": aimed | {"total_steps": 160},
         "`Proportional`": {"sampler": "Proportional"},
         "The most similar topic alone": {
             "sampler": "Uniform",
