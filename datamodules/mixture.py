@@ -105,9 +105,7 @@ class Mixture(Experience):
         self.batches_ahead = batches_ahead
         self.accept_changes = accept_changes
         self._digests: dict[str, dict[str, str]] = {}
-        class_paths.forget_lists(
-            self, [train, val, test, {"sample": target}]
-        )  # of examples, which are data and no setting
+        class_paths.forget_lists(self, [train, val, test, target])  # of examples, which are data and no setting
         self._batches = Batches(self.train, collate_fn)
         self._probe = Probe(self.val, collate_fn, batch_size)
         self._aim = Aim(self.train, target, collate_fn, batch_size)

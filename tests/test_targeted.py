@@ -20,6 +20,7 @@ from torch.utils.data import TensorDataset
 
 import selftaught
 from selftaught import UserError
+from selftaught.files import class_paths
 from selftaught.language.selection import Selection
 from selftaught.language.streams import Stream
 from selftaught.sampling import Targeted, Uniform
@@ -252,6 +253,12 @@ def test_a_mixture_resumes_its_aim_exactly():
     through = fit_mixture(aimed(), callbacks=[ModelCheckpoint(".", "{step}", every_n_train_steps=3, save_top_k=-1)])
     assert len({figures["topic_weight/c"] for figures in through.figures}) > 1
     assert_same_weights(through, fit_mixture(aimed(), ckpt_path="step=3.ckpt"))
+
+
+@quick
+def test_a_list_of_examples_as_the_target_stays_out_of_the_settings():
+    examples = [Points()[index] for index in range(4)]
+    assert class_paths.arguments_of(aimed(target=examples))["target"] == class_paths.unstored("list")
 
 
 class Detached(Net):
