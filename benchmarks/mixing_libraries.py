@@ -92,6 +92,11 @@ def documents_of(source: Source, work: Path) -> list[str]:
     return _drawn(source, work)[0]
 
 
+def write_documents(path: Path, documents: list[str]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+
+
 def build(name: str, work: Path) -> None:
     drawn = {topic: _drawn(source, work) for topic, source in SOURCES[name].items()}
     topics = {topic: chosen for topic, (chosen, _) in drawn.items()}
@@ -105,9 +110,8 @@ def build(name: str, work: Path) -> None:
     libraries["unequal"] = {topic: topics[topic][:size] for topic, size in zip(real, UNEQUAL_DOCUMENTS, strict=True)}
     libraries["unseen"] = {topic: drawn[topic][1] for topic in old}
     for library, texts in libraries.items():
-        (folder := work / library).mkdir(parents=True, exist_ok=True)
         for topic, documents in texts.items():
-            (folder / f"{topic}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+            write_documents(work / library / f"{topic}.jsonl", documents)
     corpus = Corpus(work / "messy", Holdout(validation_fraction=0.05, test_fraction=0.1))  # as in overlays/mixing.yaml
     corpus.trained_tokenizer("bpe", 1024, retrain=True).save(work / "tokenizer")
     print("Library:", " ".join(f"{topic.name}:{topic.fingerprint[:6]}" for topic in corpus.topics))

@@ -9,11 +9,10 @@ mixing_libraries.py.
 
 import argparse
 import gzip
-import json
 import random
 from pathlib import Path
 
-from mixing_libraries import DOCUMENT_CHARACTERS, Source, documents_of, unpacked
+from mixing_libraries import DOCUMENT_CHARACTERS, Source, documents_of, unpacked, write_documents
 
 from selftaught.language.corpus import Corpus
 from selftaught.language.holdout import Holdout
@@ -55,11 +54,6 @@ TARGETS = {
 }
 
 
-def _write(path: Path, documents: list[str]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
-
-
 def _target(package: str, pattern: str, work: Path) -> tuple[list[str], list[str]]:
     """The sample is drawn from the first quarter of the source, and the scored text from the rest."""
     raws = ((path, path.read_bytes()) for path in sorted(unpacked(package, work).glob(pattern)))
@@ -75,13 +69,13 @@ def _target(package: str, pattern: str, work: Path) -> tuple[list[str], list[str
 def build(name: str, work: Path) -> None:
     topics = {topic: documents_of(source, work) for topic, source in TOPICS[name].items()}
     for topic, documents in topics.items():
-        _write(work / "topics" / f"{topic}.jsonl", documents)
-        _write(work / "small" / f"{topic}.jsonl", documents[: len(documents) // 20])
+        write_documents(work / "topics" / f"{topic}.jsonl", documents)
+        write_documents(work / "small" / f"{topic}.jsonl", documents[: len(documents) // 20])
     everything = [text for documents in topics.values() for text in documents]
-    _write(work / "pile.jsonl", random.Random(0).sample(everything, len(everything)))
+    write_documents(work / "pile.jsonl", random.Random(0).sample(everything, len(everything)))
     for target, source in TARGETS[name].items():
         for folder, documents in zip(("samples", "scored"), _target(*source, work), strict=True):
-            _write(work / folder / f"{target}.jsonl", documents)
+            write_documents(work / folder / f"{target}.jsonl", documents)
     Corpus(work / "topics", Holdout(0.02, 0.02)).trained_tokenizer("bpe", 1024, retrain=True).save(work / "tokenizer")
 
 
