@@ -75,20 +75,21 @@ def fit(command: str, given: argparse.Namespace, layers: list[Layer], flags: lis
         return
 
     is_new_branch = origin is not None and origin.is_new
-    if run_dir.exists() or is_new_branch:
-        _claim(parsed, seen)
-    if origin is not None and is_new_branch:
-        origin.create(parsed.datamodule) if is_first_rank() else origin.wait()
-        start = _start_of(directory, None)
-        seen = directory.checkpoints.candidates()
     try:
-        prepare(parsed, "fit")
-        _claim(parsed, seen)
-        _train(parsed, start, current)
-    except UserError:
-        if origin is not None and is_new_branch and is_first_rank():
-            origin.discard()
-        raise
+        if run_dir.exists() or is_new_branch:
+            _claim(parsed, seen)
+        if origin is not None and is_new_branch:
+            origin.create(parsed.datamodule) if is_first_rank() else origin.wait()
+            start = _start_of(directory, None)
+            seen = directory.checkpoints.candidates()
+        try:
+            prepare(parsed, "fit")
+            _claim(parsed, seen)
+            _train(parsed, start, current)
+        except UserError:
+            if origin is not None and is_new_branch and is_first_rank():
+                origin.discard()
+            raise
     finally:
         parsed.run.release()
 
